@@ -1,0 +1,2 @@
+_target_: stages.calibrate.ranges.Calibrate
+mode: moving_average

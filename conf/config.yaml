@@ -1,0 +1,40 @@
+# `solver` comes before the groups that override it.
+defaults:
+  - schema
+  - _self_
+  - job: quantize
+  - model: demo
+  - load: model
+  - target: auto
+  - data: file
+  - calibrate: minmax
+  - propagate: full
+  - refine: none
+  - solver: none
+  - quantize: QuantizeWithMinMax
+  - dump: files
+  - experiment: null
+
+hydra:
+  job:
+    name: circle-quant
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${nonce:}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${nonce:}
+    subdir: ${hydra.job.num}
+  job_logging:
+    formatters:
+      plain:
+        format: "%(message)s"
+    handlers:
+      console:
+        formatter: plain
+        level: INFO
+      file:
+        encoding: utf-8
+    loggers:
+      circle-quant:
+        level: DEBUG
+      hydra.utils:
+        level: CRITICAL

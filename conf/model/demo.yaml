@@ -1,0 +1,3 @@
+# A small depthwise-separable network for Fashion-MNIST.
+path: ${demo_model:}
+data: ${demo_samples:${.path}}

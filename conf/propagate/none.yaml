@@ -1,0 +1,2 @@
+_target_: stages.propagate.ties.Propagate
+mode: none

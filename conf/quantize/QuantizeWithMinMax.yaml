@@ -1,0 +1,2 @@
+_target_: stages.quantize.minmax.QuantizeWithMinMax
+algorithm: QuantizeWithMinMax

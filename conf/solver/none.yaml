@@ -1,0 +1,2 @@
+_target_: stages.solve.solver.NoSolver
+searches: false

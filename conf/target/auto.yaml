@@ -1,0 +1,2 @@
+_target_: stages.load.target.SelectTarget
+name: auto

@@ -1,0 +1,28 @@
+"""Enums that users spell in configs."""
+
+from enum import Enum, EnumType
+from typing import Any, Self
+
+from pipeline.errors import UserError
+
+
+class _AnyCase(EnumType):
+    def __getitem__(cls, name: str) -> Any:
+        members: dict[str, Any] = {key.lower(): value for key, value in cls.__members__.items()}
+        return members[name.strip().lower()]
+
+
+class Choice(Enum, metaclass=_AnyCase):
+    """An enum whose names match in any letter case, as they do in ONE."""
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def parse(cls, text: object, where: str) -> Self:
+        try:
+            return cls[str(text)]
+        except KeyError:
+            raise UserError(
+                f"{where}: {text!r} is not one of {', '.join(cls.__members__)}."
+            ) from None

@@ -1,0 +1,1 @@
+"""Runs graphs on LiteRT: in float, with rounding, or on its integer kernels."""

@@ -1,0 +1,79 @@
+"""The error of each layer of a quantized model, where its name is in the float model too."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pipeline.engine.score import decibels
+from pipeline.engine.session import Session
+from pipeline.engine.workers import each
+from pipeline.formats.samples import Samples
+from pipeline.graph import Array, Model, Tensor
+from pipeline.graph.operator import CONVERSIONS
+from pipeline.plan.weights import FLT_MAX
+from pipeline.progress import track
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """Includes the error of the layers before. Each array has one entry for each sample."""
+
+    tensor: Tensor
+    """Of the float model."""
+    quantized: Tensor
+    signal: Array
+    mse: Array
+    tae: Array
+    mpeir: Array
+
+    @property
+    def sqnr_db(self) -> float:
+        return float(decibels(self.signal.sum(), self.mse.sum()))
+
+
+def _named(model: Model) -> dict[str, Tensor]:
+    """What the operators make, by unique name. A converted output names its source."""
+    graph = model.main
+    counts = Counter(tensor.name for tensor in graph.producer)
+    found = {}
+    for tensor, op in graph.producer.items():
+        if counts[tensor.name] == 1 and (tensor.is_float or tensor.is_quantized):
+            converted = op.code in CONVERSIONS and op.sources[0] in graph.producer
+            found[tensor.name] = op.sources[0] if converted else tensor
+    return found
+
+
+def layer_errors(model: Model, quantized: Model, samples: Samples) -> list[LayerError]:
+    """In the float model's order. The quantized model is simulated."""
+    theirs = _named(quantized)
+    pairs = [
+        (tensor, theirs[name])
+        for name, tensor in _named(model).items()
+        if name in theirs and tensor.is_float and tensor.size == theirs[name].size
+    ]
+    if not pairs:
+        return []
+    sessions = [
+        Session.simulating(source, replace(source.main, outputs=outputs))
+        for source, outputs in zip((model, quantized), zip(*pairs, strict=True), strict=True)
+    ]
+
+    def compare(sample: Sequence[Array]) -> list[tuple[float, ...]]:
+        return list(map(_figures, *(session.run(sample) for session in sessions)))
+
+    figures = np.array(list(track(each(compare, samples), "compare layers", len(samples))))
+    return [LayerError(*pair, *figures[:, i].T) for i, pair in enumerate(pairs)]
+
+
+def _figures(expected: Array, actual: Array) -> tuple[float, ...]:
+    real, got = expected.reshape(-1), actual.reshape(-1)
+    if real.size and not -FLT_MAX < real.min() <= real.max() < FLT_MAX:
+        finite = np.abs(real) < FLT_MAX
+        real, got = real[finite], got[finite]
+    if not real.size:
+        return 0.0, 0.0, 0.0, 0.0
+    error = np.abs(got - real)
+    power, noise = (float(np.einsum("i,i", x, x)) / real.size for x in (real, error))
+    return power, noise, float(error.sum()), float(error.max() / (np.ptp(real) + 1e-6))

@@ -1,0 +1,178 @@
+"""How far a model's outputs are from the float model's."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline.engine.session import Session
+from pipeline.engine.workers import each
+from pipeline.errors import UserError
+from pipeline.formats.samples import Samples
+from pipeline.graph import Array, Model
+from pipeline.graph.parts import Part, output_parts
+from pipeline.plan.weights import FLT_MAX
+
+# The float outputs are kept between candidates up to this size, and run again beyond it.
+KEPT_BYTES = 2**26
+MOST_DB = 200.0
+Metric = Callable[[list[Array], Array | None], float]
+"""A user's task metric of one sample, from its outputs and its label. Higher is better."""
+METRICS = ("mae", "mse", "mape", "mpeir", "top1_match", "top5_match")
+
+
+def decibels(signal: Any, noise: Any) -> Any:
+    ratio = np.maximum(signal, 1e-300) / np.maximum(noise, 1e-300)
+    return np.where(noise == 0, MOST_DB, np.clip(10 * np.log10(ratio), -MOST_DB, MOST_DB))
+
+
+@dataclass(frozen=True)
+class Score:
+    """Figures for each sample, so that a goal can put a margin on their mean."""
+
+    absolute: Array
+    """[sample, output]: the mean absolute error."""
+    signal: Array
+    """[sample, part]: the sum of the squared float values."""
+    noise: Array
+    """[sample, part]: the sum of the squared errors."""
+    hits: Array
+    """[sample, 2]: top-1 or the user's metric, float and quantized. Empty without either."""
+    details: Array
+    """[sample, output, METRICS], if they were asked for."""
+
+    @property
+    def mae(self) -> float:
+        return float(self.absolute.mean())
+
+    @property
+    def part_sqnr_db(self) -> list[float]:
+        found: list[float] = decibels(self.signal.sum(0), self.noise.sum(0)).tolist()
+        return found
+
+    @property
+    def worst_sqnr_db(self) -> float:
+        return min(self.part_sqnr_db)
+
+    def arrays(self) -> Mapping[str, Array]:
+        return vars(self)
+
+
+class Scorer:
+    """Scores candidates against one float model on one set of samples."""
+
+    def __init__(self, model: Model, samples: Samples, metric: Metric | None = None) -> None:
+        self.model, self.samples, self.metric = model, samples, metric
+        self.parts: list[Part] = output_parts(model.main)
+        size = sum(tensor.size * 4 for tensor in model.main.outputs)
+        self._room = KEPT_BYTES // max(size, 1)
+        self._kept: dict[int, list[Array]] = {}
+
+    @cached_property
+    def _float(self) -> Session:
+        return Session.simulating(self.model)
+
+    def expected(self, index: int, sample: Sequence[Array]) -> list[Array]:
+        outputs = self._kept.get(index) or self._float.run(sample)
+        if index < self._room:
+            self._kept[index] = outputs
+        return outputs
+
+    def score(self, session: Session, *, detailed: bool = False) -> Score:
+        _ = self._float  # Made here, so that two threads do not both make it.
+
+        def compare(index: int) -> tuple[Any, ...]:
+            sample = self.samples[index]
+            expected, actual = self.expected(index, sample), session.run(sample)
+            pairs = [_aligned(*pair) for pair in zip(expected, actual, strict=True)]
+            pieces = [[part.of(x) for x in pairs[part.output]] for part in self.parts]
+            return (
+                [np.abs(error).mean() if error.size else 0.0 for _, error in pairs],
+                [np.square(real).sum() for real, _ in pieces],
+                [np.square(error).sum() for _, error in pieces],
+                self._hits(index, expected, actual),
+                [_details(*pair) for pair in pairs] if detailed else [],
+            )
+
+        rows = each(compare, range(len(self.samples)))
+        return Score(*(np.array(column, np.float64) for column in zip(*rows, strict=True)))
+
+    def _hits(self, index: int, *pair: list[Array]) -> list[float]:
+        labels, outputs = self.samples.label(index), [found[0] for found in pair]
+        if self.metric:
+            return [float(self.metric(found, labels)) for found in pair]
+        classes = outputs[0].shape[-1] if outputs[0].ndim else 0
+        if labels is None or labels.dtype.kind not in "iu" or classes < 2:
+            return []
+        wanted = labels.reshape(-1)
+        if wanted.size * classes != outputs[0].size:
+            return []
+        return [float(np.mean(x.reshape(-1, classes).argmax(1) == wanted)) for x in outputs]
+
+    def summary(self, score: Score) -> dict[str, Any]:
+        """The figures of result.json."""
+        outputs = []
+        for index, tensor in enumerate(self.model.main.outputs):
+            own = [i for i, part in enumerate(self.parts) if part.output == index]
+            sqnr = decibels(score.signal[:, own].sum(), score.noise[:, own].sum())
+            entry: dict[str, Any] = {"name": tensor.name, "sqnr_db": float(sqnr)}
+            if score.details.size:
+                means = zip(METRICS, score.details[:, index].mean(0).tolist(), strict=True)
+                entry |= {name: mean for name, mean in means if not math.isnan(mean)}
+            if len(own) > 1:
+                entry["parts"] = {self.parts[i].name: score.part_sqnr_db[i] for i in own}
+            outputs.append(entry)
+        found = {
+            "mae": score.mae,
+            "sqnr_db": float(np.mean([entry["sqnr_db"] for entry in outputs])),
+            "worst_output_sqnr_db": score.worst_sqnr_db,
+            "samples": len(self.samples),
+        }
+        if score.hits.size:
+            found["top1_float"], found["top1"] = score.hits.mean(0).tolist()
+        return {**found, "outputs": outputs}
+
+
+def _aligned(expected: Array, actual: Array) -> tuple[Array, Array]:
+    """The float values and the errors. No integer holds an infinity or NaN, so those count as 0."""
+    if expected.shape != actual.shape:
+        if expected.size != actual.size:
+            raise UserError(
+                f"An output has the shape {list(actual.shape)}, "
+                f"where the float model gives {list(expected.shape)}."
+            )
+        actual = actual.reshape(expected.shape)
+    real = np.array(expected, np.float64, ndmin=1)
+    with np.errstate(invalid="ignore"):
+        error = np.array(actual, np.float64, ndmin=1) - real
+    if not np.abs(error).max(initial=0) < FLT_MAX / 2:
+        finite = np.abs(real) < FLT_MAX
+        error = np.nan_to_num(error, nan=FLT_MAX, posinf=FLT_MAX, neginf=FLT_MAX)
+        real, error = np.where(finite, real, 0), np.where(finite, error, 0)
+    return real, error
+
+
+def _details(real: Array, error: Array) -> list[float]:
+    """circle-eval-diff's metrics. MAPE leaves out zeros, and top-k goes row by row."""
+    if not real.size:
+        return [math.nan] * len(METRICS)
+    size, nonzero = np.abs(error), real != 0
+    mape = 100 * np.mean(size[nonzero] / np.abs(real[nonzero])) if nonzero.any() else 0.0
+    rows = [x.reshape(len(x) if x.ndim > 1 else 1, -1) for x in (real, real + error)]
+    matches = [_top_match(*rows, k=k) for k in (1, 5)]
+    return [size.mean(), np.square(error).mean(), mape, size.max() / (np.ptp(real) or 1), *matches]
+
+
+def _top_match(*pair: Array, k: int) -> float:
+    if pair[0].shape[1] < k:
+        return math.nan
+    chosen = []
+    for rows in pair:
+        last = np.partition(rows, -k, axis=1)[:, [-k]]
+        above, ties = rows > last, rows == last
+        # Ties go to the lower index.
+        chosen.append(above | (ties & (ties.cumsum(1) <= k - above.sum(1, keepdims=True))))
+    return float((chosen[0] & chosen[1]).sum(1).mean() / k)

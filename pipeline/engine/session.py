@@ -1,0 +1,118 @@
+"""A model, ready to run on any thread."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pipeline.engine.lower import lower
+from pipeline.errors import UserError
+from pipeline.formats.writer import serialize
+from pipeline.graph import Array, DType, Format, Graph, Grid, Model, Tensor
+from pipeline.graph.builder import Builder
+from pipeline.plan.arithmetic import round_onto
+
+_starting = threading.Lock()
+
+
+class Session:
+    """Takes and gives real values, whatever the types of the model's inputs and outputs."""
+
+    def __init__(self, model: Model, *, delegate: bool = True) -> None:
+        """Run a LiteRT model as it is, on XNNPACK or on the built-in kernels."""
+        graph = self.graph = model.main
+        self._delegate = delegate
+        self._fetched = [t for t in dict.fromkeys(graph.outputs) if not t.is_constant]
+        self._stateful = any(tensor.is_variable for tensor in graph.tensors)
+        self._content = serialize(model.calling(replace(graph, outputs=tuple(self._fetched))))
+        self._local = threading.local()
+
+    @staticmethod
+    def of(model: Model) -> "Session":
+        """The nearest to what users run: LiteRT's own kernels, or else the simulation."""
+        if model.format is not Format.tflite:
+            return Session.simulating(model)
+        # Some custom operators exist in XNNPACK alone.
+        return Session(model, delegate=any(op.code == "CUSTOM" for op in model.operators))
+
+    @staticmethod
+    def simulating(
+        model: Model, graph: Graph | None = None, rounding: Mapping[Tensor, Grid] | None = None
+    ) -> "Session":
+        """Run any model, or one graph over its tensors, in float with rounding."""
+        return Session(lower(model.calling(graph or model.main), rounding))
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        try:
+            return self._run(inputs)
+        except (RuntimeError, ValueError) as error:
+            raise UserError(
+                f"LiteRT cannot run the model: {' '.join(str(error).split())}"
+            ) from error
+
+    def _run(self, inputs: Sequence[Array]) -> list[Array]:
+        local, shapes = self._local, [values.shape for values in inputs]
+        if getattr(local, "shapes", None) != shapes:
+            local.interpreter, local.shapes = self._interpreter(shapes), shapes
+            local.inputs = [entry["index"] for entry in local.interpreter.get_input_details()]
+            local.outputs = [entry["index"] for entry in local.interpreter.get_output_details()]
+        interpreter = local.interpreter
+        for index, tensor, values in zip(local.inputs, self.graph.inputs, inputs, strict=True):
+            grid = tensor.grid if tensor.is_quantized else None
+            interpreter.set_tensor(index, round_onto(values, grid) if grid else values)
+        if self._stateful:
+            interpreter.reset_all_variables()
+        interpreter.invoke()
+        found = {}
+        for index, tensor in zip(local.outputs, self._fetched, strict=True):
+            values = np.asarray(interpreter.get_tensor(index))
+            found[tensor] = (
+                tensor.grid.real(values) if tensor.grid and tensor.is_quantized else values
+            )
+        return [t.values if t.is_constant else found[t] for t in self.graph.outputs]
+
+    def _interpreter(self, shapes: list[tuple[int, ...]]) -> Any:
+        with _starting:
+            _greet()
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        interpreter = Interpreter(
+            model_content=self._content,
+            num_threads=1,
+            experimental_op_resolver_type=OpResolverType.AUTO if self._delegate else resolver,
+        )
+        if shapes != [tensor.shape for tensor in self.graph.inputs]:
+            for details, shape in zip(interpreter.get_input_details(), shapes, strict=True):
+                interpreter.resize_tensor_input(details["index"], shape)
+        interpreter.allocate_tensors()
+        return interpreter
+
+
+@contextmanager
+def _without_stderr() -> Iterator[None]:
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+@cache
+def _greet() -> None:
+    """LiteRT announces its first XNNPACK delegate on standard error; let that be a silent one."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    b, source = Builder(), Tensor("", DType.float32, (1,))
+    made = b.map("ABS", source)
+    content = serialize(Model((Graph((source,), (made,), tuple(b.operators)),)))
+    with _without_stderr():
+        Interpreter(model_content=content).allocate_tensors()

@@ -1,0 +1,1 @@
+"""Model files and data sets: the only code that knows FlatBuffers or HDF5."""

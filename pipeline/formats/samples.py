@@ -1,0 +1,54 @@
+"""Samples that are read when they are needed, from any thread."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import overload
+
+from pipeline.graph import Array
+
+Sample = list[Array]
+"""One array for each input of the model, in its order, type and full shape."""
+
+
+@dataclass(frozen=True, eq=False)
+class Samples(Sequence[Sample]):
+    read: Callable[[int], Sample]
+    indices: Sequence[int]
+    """Which samples of the source these are."""
+    all_labels: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Sample: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Samples": ...
+    def __getitem__(self, index: int | slice) -> "Sample | Samples":
+        if isinstance(index, slice):
+            return replace(self, indices=self.indices[index])
+        return self.read(self.indices[index])
+
+    def label(self, index: int) -> Array | None:
+        return None if self.all_labels is None else self.all_labels[self.indices[index], ...]
+
+    def picked(self, positions: Sequence[int]) -> "Samples":
+        return replace(self, indices=[self.indices[at] for at in positions])
+
+    def spread(self, most: int) -> "Samples":
+        """At most this many, evenly spaced, as a data set is often sorted by class."""
+        count = min(most, len(self))
+        return self.picked([i * len(self) // count for i in range(count)])
+
+
+@dataclass(frozen=True)
+class Data:
+    """A run's samples. There are none for a model that holds its ranges and came without data."""
+
+    calibration: Samples | None = None
+    validation: Samples | None = None
+    """Samples that nothing is fitted to."""
+
+    @property
+    def scoring(self) -> Samples | None:
+        return self.validation or self.calibration

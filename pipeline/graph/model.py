@@ -1,0 +1,136 @@
+"""Graphs, and the model that holds them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+from pipeline.graph.operator import Operator
+from pipeline.graph.tensor import Tensor
+
+
+class Format(Enum):
+    """A model file's format; the value is its suffix."""
+
+    circle = ".circle"
+    tflite = ".tflite"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Operators in an order in which they can run."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    operators: tuple[Operator, ...]
+    name: str = ""
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        used = (t for op in self.operators for t in (*op.sources, *op.outputs))
+        return list(dict.fromkeys((*self.inputs, *used, *self.outputs)))
+
+    @cached_property
+    def activations(self) -> list[Tensor]:
+        """The inputs, and what the operators make."""
+        return [*self.inputs, *self.producer]
+
+    @cached_property
+    def producer(self) -> dict[Tensor, Operator]:
+        return {tensor: op for op in self.operators for tensor in op.outputs}
+
+    @cached_property
+    def consumers(self) -> Mapping[Tensor, list[Operator]]:
+        """The distinct operators that read each tensor."""
+        found: dict[Tensor, list[Operator]] = defaultdict(list)
+        for op in self.operators:
+            for tensor in dict.fromkeys(op.sources):
+                found[tensor].append(op)
+        return found
+
+    def sole_consumer(self, tensor: Tensor) -> Operator | None:
+        """The only reader of a tensor that is not an output of the graph."""
+        readers = self.consumers[tensor]
+        return readers[0] if len(readers) == 1 and tensor not in self.outputs else None
+
+    def with_operators(self, operators: Iterable[Operator]) -> "Graph":
+        return replace(self, operators=tuple(operators))
+
+    def rewired(self, changes: Mapping[Tensor, Tensor]) -> "Graph":
+        return Graph(
+            tuple(changes.get(t, t) for t in self.inputs),
+            tuple(changes.get(t, t) for t in self.outputs),
+            tuple(op.rewired(changes) for op in self.operators),
+            self.name,
+        )
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A named entry point: its graph, and the position of each named input and output."""
+
+    key: str
+    graph: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    graphs: tuple[Graph, ...]
+    format: Format = Format.tflite
+    signatures: tuple[Signature, ...] = ()
+    description: str = ""
+    metadata: tuple[tuple[str, bytes], ...] = ()
+    attachments: tuple[tuple[str, bytes], ...] = ()
+    """The files of a zip archive appended to the model, such as label maps."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def entries(self) -> list[int]:
+        """The graphs that users call: the first, and those with a signature."""
+        return sorted({0, *(signature.graph for signature in self.signatures)})
+
+    @cached_property
+    def main(self) -> Graph:
+        """The entry graphs side by side as one graph. A sample feeds its inputs."""
+        if len(self.entries) == 1:
+            return self.graphs[0]
+        graphs = [self.graphs[index] for index in self.entries]
+        return Graph(
+            tuple(t for graph in graphs for t in graph.inputs),
+            tuple(t for graph in graphs for t in graph.outputs),
+            tuple(op for graph in graphs for op in graph.operators),
+        )
+
+    @cached_property
+    def operators(self) -> list[Operator]:
+        return [op for graph in self.graphs for op in graph.operators]
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for graph in self.graphs for tensor in graph.tensors]
+
+    @cached_property
+    def activations(self) -> list[Tensor]:
+        return [tensor for graph in self.graphs for tensor in graph.activations]
+
+    def with_graphs(self, graphs: Iterable[Graph]) -> "Model":
+        return replace(self, graphs=tuple(graphs))
+
+    def rewired(self, changes: Mapping[Tensor, Tensor]) -> "Model":
+        return self.with_graphs(graph.rewired(changes) for graph in self.graphs)
+
+    def replacing(self, changes: Mapping[Operator, Iterable[Operator]]) -> "Model":
+        """This model with some operators exchanged for any number of others."""
+        return self.with_graphs(
+            graph.with_operators(new for op in graph.operators for new in changes.get(op, (op,)))
+            for graph in self.graphs
+        )
+
+    def calling(self, graph: Graph) -> "Model":
+        """A model that runs `graph`, whose IF and WHILE operators call this model's graphs."""
+        calls = any(op.subgraphs for op in graph.operators)
+        return Model((graph, *self.graphs[1:]) if calls else (graph,), self.format)

@@ -1,0 +1,58 @@
+"""The parts of a model's outputs. A detector's boxes must not hide its scores."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.graph.model import Graph
+from pipeline.graph.tensor import Array, Tensor
+
+_RESHAPING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    output: int
+    mask: Array | None = None
+    """Which elements of the flattened output belong to the part; None for all."""
+
+    def of(self, values: Array) -> Array:
+        """This part of an output. The mask repeats over a larger batch."""
+        if self.mask is None or values.size % self.mask.size:
+            return values
+        return values.reshape(-1, self.mask.size)[:, self.mask]
+
+
+def output_parts(graph: Graph) -> list[Part]:
+    parts = []
+    for index, output in enumerate(graph.outputs):
+        names: list[str] = []
+        labels = _labels(graph, output, names, depth=0).reshape(-1)
+        if len(names) == 1:
+            parts.append(Part(output.name, index))
+        else:
+            parts += [
+                Part(f"{output.name}[{i}: {name}]", index, labels == i)
+                for i, name in enumerate(names)
+            ]
+    return parts
+
+
+def _labels(graph: Graph, tensor: Tensor, names: list[str], depth: int) -> Array:
+    """For each element, the index in `names` of the tensor that it was joined from."""
+    op, known = graph.producer.get(tensor), len(names)
+    if op and tensor.is_float and depth < 16:
+        try:
+            if op.code in ("CONCATENATION", "PACK"):
+                join = np.stack if op.code == "PACK" else np.concatenate
+                pieces = [_labels(graph, t, names, depth + 1) for t in op.sources]
+                return np.reshape(join(pieces, op.option("axis", 0)), tensor.shape)
+            if op.code in _RESHAPING:
+                return _labels(graph, op.sources[0], names, depth + 1).reshape(tensor.shape)
+            if op.code == "TRANSPOSE" and op.sources[1].data is not None:
+                return _labels(graph, op.sources[0], names, depth + 1).transpose(op.sources[1].data)
+        except ValueError:
+            del names[known:]  # The stored shapes of a dynamic model need not agree.
+    names.append(tensor.name)
+    return np.broadcast_to(np.int32(known), tensor.shape)

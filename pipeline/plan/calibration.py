@@ -1,0 +1,31 @@
+"""From the extremes of each run to one range for each tensor."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from pipeline.engine.extremes import ABOVE, BELOW, FLOOR, HIGH, LOW
+from pipeline.graph import Array, Range, Tensor
+from pipeline.plan.ranges import Ranges
+
+Reduction = Callable[[Array, Array], Range]
+"""From each run's minimum and maximum to a range."""
+
+
+def min_max(minima: Array, maxima: Array) -> Range:
+    return float(minima.min()), float(maxima.max())
+
+
+def ranges_from(records: Mapping[Tensor, Array], reduce: Reduction = min_max) -> Ranges:
+    observed, unbounded, floors = {}, {}, {}
+    for tensor, rows in records.items():
+        valid = rows[~np.isnan(rows[:, LOW])]
+        low, high = reduce(valid[:, LOW], valid[:, HIGH]) if len(valid) else (0.0, 0.0)
+        observed[tensor] = low, high
+        below, above = rows[:, [BELOW, ABOVE]].any(0)
+        if below or above:
+            unbounded[tensor] = -math.inf if below else low, math.inf if above else high
+        if not math.isnan(floor := float(np.fmin.reduce(rows[:, FLOOR]))):
+            floors[tensor] = floor
+    return Ranges(observed, unbounded, floors)

@@ -1,0 +1,170 @@
+"""Limits each range to what the tensor's consumers can tell apart.
+
+    scores [-4, 5] --+                          scores [-4, 5] --+
+                     ADD -> SOFTMAX     =>                       ADD [-12, 5] -> SOFTMAX
+    mask [-1e9, 0] --+                          mask  [-17, 0] --+
+
+The walk goes from the outputs to the inputs. Each operator says which interval of an input can
+still change its output's grid value; a tensor keeps the union over its consumers.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pipeline.graph import Graph, Model, Operator, Range, Tensor
+from pipeline.graph.operator import Activation
+
+INF = math.inf
+EVERYTHING = (-INF, INF)
+# Clipping the inputs of these operators and clipping their output come to the same.
+SELECTING = frozenset(
+    """BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION DEPTH_TO_SPACE EXPAND_DIMS MAX_POOL_2D MAXIMUM
+    MINIMUM MIRROR_PAD PACK PAD PADV2 REDUCE_MAX REDUCE_MIN RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1
+    RESHAPE RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2 SLICE SPACE_TO_BATCH_ND
+    SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE UNPACK""".split()  # noqa: SIM905
+)
+# A factor from here up makes a mask out of zeros and ones.
+_MASK_FACTOR = 1e3
+
+
+@dataclass
+class Limits:
+    spans: dict[Tensor, Range] = field(default_factory=dict)
+    bounds: dict[tuple[Operator, int], Range] = field(default_factory=dict)
+    """What to clip a constant to, by use."""
+
+
+def limit(
+    model: Model, spans: Mapping[Tensor, Range], floors: Mapping[Tensor, float], bits: int
+) -> Limits:
+    """`floors` holds, for the input of a SOFTMAX, the lowest maximum of any row."""
+    limits = Limits()
+    for graph in model.graphs:
+        _Walk(graph, spans, floors, bits, limits).run()
+    return limits
+
+
+def _clamp(span: Range, bounds: Range) -> Range:
+    return min(max(span[0], bounds[0]), bounds[1]), max(min(span[1], bounds[1]), bounds[0])
+
+
+@dataclass
+class _Walk:
+    graph: Graph
+    spans: Mapping[Tensor, Range]
+    floors: Mapping[Tensor, float]
+    bits: int
+    limits: Limits
+
+    def run(self) -> None:
+        needed: dict[Tensor, Range] = dict.fromkeys(self.graph.outputs, EVERYTHING)
+
+        def settle(tensors: tuple[Tensor, ...]) -> list[Range]:
+            found = {
+                t: _clamp(self.spans[t], needed.get(t, EVERYTHING))
+                for t in tensors
+                if t in self.spans
+            }
+            self.limits.spans |= found
+            return list(found.values())
+
+        for op in reversed(self.graph.operators):
+            made = settle(op.outputs) or [EVERYTHING]
+            # A grid always holds zero.
+            out = min(0, *(low for low, _ in made)), max(0, *(high for _, high in made))
+            for index, tensor in enumerate(op.inputs):
+                if tensor is None or not tensor.is_float:
+                    continue
+                low, high = self.need(op, index, out)
+                if not tensor.is_constant:
+                    before = needed.get(tensor, (INF, -INF))
+                    needed[tensor] = min(before[0], low), max(before[1], high)
+                elif (low, high) != EVERYTHING:
+                    self.limits.bounds[op, index] = low, high
+        settle(self.graph.inputs)
+
+    def span(self, tensor: Tensor) -> Range:
+        if tensor.data is not None:
+            return float(tensor.data.min()), float(tensor.data.max())
+        return self.spans.get(tensor, EVERYTHING)
+
+    def need(self, op: Operator, index: int, out: Range) -> Range:
+        """The interval of an input outside which the output, limited to `out`, stays the same."""
+        if op.activation is Activation.TANH:
+            return EVERYTHING
+        if op.code in SELECTING:
+            return out
+        # exp(-tail) is well under half a step of a grid over [0, 1].
+        tail = 8.0 if self.bits == 8 else 13.0
+        match op.code:
+            case "HARD_SWISH":
+                return -3, INF
+            case "GELU":
+                return -tail / 2, INF
+            case "ELU":
+                return -tail, INF
+            case "TANH":
+                return -tail / 2, tail / 2
+            case "LOGISTIC":
+                return min(self.span(op.sources[0])[1], 0) - tail, tail
+            case "EXP":
+                return self.span(op.sources[0])[1] - tail, INF
+            case "SOFTMAX" if op.option("beta", 0) > 0:
+                logits = op.sources[0]
+                reach = (tail + math.log(max(logits.shape[-1:] or (1,)))) / op.option("beta")
+                return self.floor(logits) - reach, INF
+            case "ADD" | "SUB":
+                return self.summand(op, index, out)
+            case "MUL" | "DIV":
+                return self.factor(op, index, out)
+        return EVERYTHING
+
+    def floor(self, logits: Tensor) -> float:
+        """The measured floor or, in a model that came with its ranges, the unmasked scores'."""
+        if logits in self.floors:
+            return self.floors[logits]
+        op = self.graph.producer.get(logits)
+        if op is None or op.code != "ADD" or self.span(logits)[0] > -_MASK_FACTOR:
+            return -INF
+        return max(self.span(tensor)[0] for tensor in op.sources)
+
+    def summand(self, op: Operator, index: int, out: Range) -> Range:
+        tensor, (low, high) = op.sources[index], self.span(op.sources[1 - index])
+        if op.code == "SUB":
+            return (out[0] + low, out[1] + high) if index == 0 else (low - out[1], high - out[0])
+        if tensor.is_constant and self.divides(op.outputs[0]):
+            # An epsilon must survive rounding, or a row of zeros divides by zero.
+            least, half_step = self.span(op.outputs[0])[0], 0.55 * out[1] / (2**self.bits // 2)
+            half_step /= 2 if self.bits == 8 else 1
+            if 0 < least < half_step and self.span(tensor)[0] > 0:
+                return half_step, INF
+        return out[0] - high, out[1] - low
+
+    def divides(self, tensor: Tensor) -> bool:
+        """Whether a tensor, or its root, is a divisor or goes into a logarithm."""
+        return any(
+            op.code == "LOG"
+            or (op.code == "DIV" and op.sources[1] is tensor)
+            or (op.code == "SQRT" and self.divides(op.outputs[0]))
+            for op in self.graph.consumers[tensor]
+        )
+
+    def factor(self, op: Operator, index: int, out: Range) -> Range:
+        tensor, other = op.sources[index], op.sources[1 - index]
+        if tensor.is_constant and op.code == "MUL":
+            # A larger factor would saturate the output from the other input's first step on.
+            peak = max(map(abs, self.span(other)))
+            if max(map(abs, self.span(tensor))) < _MASK_FACTOR or not 0 < peak < INF:
+                return EVERYTHING
+            bound = 255 * max(-out[0], out[1]) / peak
+            return -bound, bound
+        if other.data is None or other.size != 1 or (op.code == "DIV" and index == 1):
+            return EVERYTHING
+        factor = float(np.reshape(other.data, ()))
+        if not 0 < abs(factor) < _MASK_FACTOR:
+            return EVERYTHING
+        ends = [end / factor if op.code == "MUL" else end * factor for end in out]
+        return min(ends), max(ends)

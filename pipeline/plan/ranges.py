@@ -1,0 +1,44 @@
+"""The ranges of a model's activations."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pipeline.graph import Model, Range, Tensor
+from pipeline.plan.limits import Limits, limit
+
+# 16 bits can spare one, so that samples beyond the calibration set are not clipped.
+HEADROOM = 2.0
+
+
+@dataclass(frozen=True)
+class Ranges:
+    observed: Mapping[Tensor, Range]
+    """Finite, by the calibration's rule."""
+    unbounded: Mapping[Tensor, Range] = field(default_factory=dict)
+    """The tensors that held infinities, with an infinite end on each side that did."""
+    floors: Mapping[Tensor, float] = field(default_factory=dict)
+    """For the input of a SOFTMAX, the lowest maximum of any row that is not wholly masked."""
+    clipped: Mapping[Tensor, Range] = field(default_factory=dict)
+    """Better ranges for 8 bits."""
+
+    def limits(self, model: Model, bits: int, *, guarded: bool) -> Limits:
+        """The range of each tensor at a width. Unguarded, only infinities are limited."""
+        spans = dict(self.observed)
+        if guarded and bits == 8:
+            spans |= self.clipped
+        elif guarded:
+            spans = {t: _with_headroom(span) for t, span in spans.items()}
+        found = limit(model, {**spans, **self.unbounded}, self.floors, bits)
+        for tensor, span in found.spans.items():
+            if guarded or tensor in self.unbounded:
+                low, high = (
+                    end if math.isfinite(end) else finite
+                    for end, finite in zip(span, spans[tensor], strict=True)
+                )
+                spans[tensor] = low, high
+        return Limits(spans, found.bounds)
+
+
+def _with_headroom(span: Range) -> Range:
+    return min(span[0], HEADROOM * span[0]), max(span[1], HEADROOM * span[1])

@@ -1,0 +1,82 @@
+"""Ties the grids of a filled plan, as the operator table says."""
+
+from pipeline.config import Propagation
+from pipeline.graph import Grid, Operator
+from pipeline.graph.operator import Activation
+from pipeline.plan.fill import pads_with_lowest
+from pipeline.plan.plan import Plan, Value
+from pipeline.targets import Tie
+
+
+def tie(plan: Plan, mode: Propagation) -> None:
+    """Operators are in running order, so one walk in each direction reaches the fixed point."""
+    if mode is Propagation.full:
+        for op in reversed(plan.rules):
+            if Tie.BACKWARD in plan.rules[op].tie:
+                _backward(plan, op)
+    for op, rule in plan.rules.items():
+        if mode is Propagation.full:
+            if Tie.FORWARD in rule.tie:
+                _forward(plan, op)
+            elif rule.strict:
+                _convert_inputs(plan, op)
+        elif mode is Propagation.forward and _first_pass_ties(plan, op):
+            _forward(plan, op)
+        if rule.finest:
+            _coarsen(plan, op)
+
+
+def _first_pass_ties(plan: Plan, op: Operator) -> bool:
+    """What ONE's first PropagateQuantParamPass ties."""
+    alone = all(value.readers <= 1 for value in plan.data(op).values())
+    return op.code == "TRANSPOSE" or (op.code == "RESHAPE" and alone)
+
+
+def _impose(value: Value, giver: Value) -> None:
+    value.span = giver.span
+    value.take(giver.grid)
+
+
+def _backward(plan: Plan, op: Operator) -> None:
+    outputs, inputs = plan.outputs(op), plan.data(op)
+    rule = plan.rules[op]
+    if not outputs or (op.activation is not Activation.NONE and not rule.strict):
+        return
+    if pads_with_lowest(op) and not plan.scheme.guarded:
+        _impose(outputs[0], inputs[0])
+        _impose(inputs[2], inputs[0])
+        return
+    for value in inputs.values():
+        if value.tensor.is_constant:
+            if Tie.FORWARD not in rule.tie:
+                _impose(value, outputs[0])
+        elif value.readers == 1 and not (Tie.FORWARD in rule.tie and value.has_siblings):
+            _impose(value, outputs[0])
+
+
+def _forward(plan: Plan, op: Operator) -> None:
+    for value in list(plan.data(op).values())[:1]:
+        for output in plan.outputs(op):
+            output.take(value.grid)
+
+
+def _convert_inputs(plan: Plan, op: Operator) -> None:
+    """Rescale the inputs that could not take the output's grid."""
+    for output in plan.outputs(op)[:1]:
+        for index, value in plan.data(op).items():
+            if value.tensor.is_constant:
+                _impose(value, output)
+            elif value.grid != output.grid:
+                plan.uses[op][index] = Value(value.tensor, output.grid, output.span, value.origin)
+
+
+def _coarsen(plan: Plan, op: Operator) -> None:
+    """Widen an output whose scale is finer than the kernel can reach."""
+    finest = plan.rules[op].finest
+    grids = [value.grid for value in plan.data(op).values()]
+    grids += [plan.fits[op].weights.grid] if op in plan.fits else []
+    for output in plan.outputs(op):
+        assert finest and output.grid
+        least = finest([float(grid.scale.max()) for grid in grids if grid], output.dtype.bits)
+        if output.grid.scale[0] < least:
+            output.take(Grid.of(output.dtype, least, output.grid.zero_point))

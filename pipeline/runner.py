@@ -1,0 +1,127 @@
+"""Orders the stages of a config by what they need and make, and runs them."""
+
+import heapq
+import inspect
+import time
+from collections.abc import Mapping
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.cache import Cache
+from pipeline.config import CacheConfig, schema
+from pipeline.engine.workers import use_threads
+from pipeline.errors import UserError
+from pipeline.files import sha256
+from pipeline.run import Key, Run, log
+from pipeline.stage import Stage, config_error, make_stage, unknown_key
+
+Settings = dict[str, Any]
+
+
+def resolve(config: DictConfig) -> Settings:
+    """The config as plain values."""
+    try:
+        found = OmegaConf.to_container(
+            config, resolve=True, throw_on_missing=True, enum_to_str=True
+        )
+    except OmegaConfBaseException as error:
+        raise config_error(error) from error
+    assert isinstance(found, dict)
+    settings, known = {str(key): value for key, value in found.items()}, list(schema())
+    for key, value in settings.items():
+        if key not in known and not (isinstance(value, dict) and "_target_" in value):
+            raise unknown_key(key, known)
+    threads = settings["threads"]
+    if threads is not None and not (isinstance(threads, int) and threads > 0):
+        raise UserError(f"threads is {threads!r}. Give a positive number, or null for every core.")
+    return settings
+
+
+def stages_of(settings: Settings) -> dict[str, Stage]:
+    """The stages that the job runs, by group, in running order."""
+    wanted = settings["job"]["stages"]
+    stages = {
+        group: make_stage(group, values)
+        for group, values in settings.items()
+        if isinstance(values, dict) and values.get("_target_") and values.get("enabled", True)
+        if wanted is None or group in wanted
+    }
+    return {group: stages[group] for group in order(stages)}
+
+
+def order(stages: Mapping[str, Stage]) -> list[str]:
+    """A maker comes first, then the revisers in config order, then the readers."""
+    before: dict[str, set[str]] = {name: set() for name in stages}
+    for artifact in dict.fromkeys(a for s in stages.values() for a in (*s.needs, *s.makes)):
+        needing = [name for name, stage in stages.items() if artifact in stage.needs]
+        making = [name for name, stage in stages.items() if artifact in stage.makes]
+        chain = [name for name in making if name not in needing]
+        if not chain:
+            raise UserError(f"The stage {needing[0]} needs {artifact!r}, which no stage makes.")
+        if len(chain) > 1:
+            raise UserError(f"The stages {' and '.join(chain)} both make {artifact!r}.")
+        chain += [name for name in making if name in needing]
+        for name in needing:
+            before[name].add(chain[chain.index(name) - 1] if name in chain else chain[-1])
+    sorter, names = TopologicalSorter(before), list(stages)
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise UserError(f"The stages form a cycle: {' -> '.join(error.args[1])}.") from None
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        for name in sorter.get_ready():
+            heapq.heappush(ready, names.index(name))
+        ordered.append(names[heapq.heappop(ready)])
+        sorter.done(ordered[-1])
+    return ordered
+
+
+def execute(config: DictConfig, directory: Path) -> Run:
+    """Run a config. result.json is written either way, and a fault is raised after it."""
+    started, run = time.perf_counter(), Run(directory, Cache(CacheConfig(enabled=False)))
+    try:
+        settings = resolve(config)
+        run.cache = Cache(CacheConfig(**settings["cache"]))
+        use_threads(settings["threads"])
+        _run_stages(settings, run)
+        run.record["status"] = "ok"
+    except OSError as error:
+        run.record["reason"] = f"{error.strerror or error}: {error.filename or directory}"
+        raise UserError(run.record["reason"]) from error
+    except BaseException as error:
+        run.record["reason"] = str(error) or type(error).__name__
+        raise
+    finally:
+        run.record["seconds"] = round(time.perf_counter() - started, 3)
+        run.finish()
+    return run
+
+
+def _run_stages(settings: Settings, run: Run) -> None:
+    stages = stages_of(settings)
+    unchecked = list(stages.values())
+    artifacts: dict[str, Any] = {}
+    keys: dict[str, Key] = {}
+    times = run.record["stage_seconds"] = {}
+    for group, stage in stages.items():
+        for waiting in [s for s in unchecked if artifacts.keys() >= set(s.checks)]:
+            unchecked = [s for s in unchecked if s is not waiting]
+            waiting.check(**{name: artifacts[name] for name in waiting.checks})
+        log.debug("Stage %s", group)
+        own = {key: value for key, value in settings[group].items() if key not in stage.unkeyed}
+        source = sha256(Path(inspect.getfile(type(stage))))
+        run.needs_key = Key(*(keys[name] for name in stage.needs))
+        run.stage_key = Key(run.needs_key, source, own)
+        started = time.perf_counter()
+        made = stage.run(run, **{name: artifacts[name] for name in stage.needs})
+        times[group] = round(time.perf_counter() - started, 3)
+        if made.keys() != set(stage.makes):
+            raise UserError(f"The stage {group} declares {stage.makes}, but made {tuple(made)}.")
+        artifacts |= made
+        keys |= dict.fromkeys(made, run.stage_key)

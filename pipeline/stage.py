@@ -1,0 +1,83 @@
+"""What a stage is, and how its config becomes one."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from hydra.utils import get_class
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.errors import UserError, suggestion
+
+Artifacts = Mapping[str, Any]
+
+
+class Stage:
+    """Makes artifacts from artifacts. One that needs what it makes revises it.
+
+    The keys of its config group are the arguments of its class.
+    """
+
+    needs: ClassVar[tuple[str, ...]] = ()
+    makes: ClassVar[tuple[str, ...]] = ()
+    checks: ClassVar[tuple[str, ...]] = ()
+    """What `check` needs."""
+    unkeyed: ClassVar[tuple[str, ...]] = ()
+    """Keys that the cache ignores, such as paths: it goes by what `Run.reads` finds there."""
+
+    def check(self, *args: Any, **artifacts: Any) -> None:
+        """Refuse a bad config. Called with the artifacts in `checks` as soon as they exist."""
+
+    def run(self, *args: Any, **artifacts: Any) -> Artifacts:
+        """Called with the Run, then the artifacts in `needs` by name."""
+        raise NotImplementedError
+
+
+def make_stage(group: str, values: dict[str, Any]) -> Stage:
+    """Instantiate a group's `_target_`. A dataclass has its keys and types checked."""
+    try:
+        kind = get_class(values["_target_"])
+    except (ImportError, ValueError) as error:
+        raise UserError(f"{group}._target_: {error}") from error
+    if not issubclass(kind, Stage):
+        raise UserError(f"{group}._target_: {values['_target_']} is not a pipeline.stage.Stage.")
+    if not dataclasses.is_dataclass(kind):
+        own = {key: value for key, value in values.items() if key not in ("_target_", "enabled")}
+        return kind(**own)
+    keys = [field.name for field in dataclasses.fields(kind)]
+    given = {k: v for k, v in values.items() if k in keys or k not in ("_target_", "enabled")}
+    if unknown := [key for key in given if key not in keys]:
+        raise unknown_key(f"{group}.{unknown[0]}", keys)
+    typed = OmegaConf.structured(kind)
+    try:
+        typed.merge_with(_literal(given))
+        stage: Stage = OmegaConf.to_object(typed)  # type: ignore[assignment]
+    except OmegaConfBaseException as error:
+        raise config_error(error, f"{group}.") from error
+    return stage
+
+
+def _literal(value: Any) -> Any:
+    """Resolved values, escaped so that OmegaConf does not resolve them again."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def unknown_key(key: str, allowed: list[str]) -> UserError:
+    shown = [name for name in allowed if name != "_target_"]
+    return UserError(
+        f"There is no key {key}.{suggestion(key.rpartition('.')[2], shown)} "
+        f"The keys there are: {', '.join(shown)}."
+    )
+
+
+def config_error(error: OmegaConfBaseException, prefix: str = "") -> UserError:
+    """OmegaConf's complaint in a line or two, with what is allowed."""
+    key, parent = prefix + str(error.full_key), error.parent_node
+    if isinstance(error, KeyError | AttributeError) and isinstance(parent, DictConfig):
+        return unknown_key(key, list(map(str, parent)))
+    return UserError(f"{key}: {str(error).splitlines()[0]}")

@@ -1,0 +1,1 @@
+"""The stages. The config names each by `_target_`."""

@@ -1,0 +1,85 @@
+"""The calibrate stage."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.cache import Arrays
+from pipeline.config import CalibrateConfig, CalibrationMode
+from pipeline.engine.empty_rows import without_empty_rows
+from pipeline.engine.extremes import extremes
+from pipeline.errors import UserError, some
+from pipeline.files import replacing
+from pipeline.formats.samples import Data, Samples
+from pipeline.formats.writer import write_model
+from pipeline.graph import Array, Model, Range, Tensor
+from pipeline.plan.calibration import min_max, ranges_from
+from pipeline.plan.scheme import Scheme
+from pipeline.plan.weights import with_rounded_weights
+from pipeline.run import Run
+from pipeline.stage import Artifacts, Stage
+from pipeline.targets import Target
+from stages.calibrate.recorded import recorded_model, recorded_ranges
+from stages.calibrate.reductions import moving_average, percentile
+
+
+@dataclass
+class Calibrate(CalibrateConfig, Stage):
+    needs = ("model", "target", "data")
+    makes = ("ranges",)
+    unkeyed = ("quantize", "recorded")
+
+    def check(self) -> None:
+        if not 0 <= self.min_percentile <= 100 or not 0 <= self.max_percentile <= 100:
+            raise UserError("calibrate.min_percentile and max_percentile must be from 0 to 100.")
+        if self.moving_avg_batch < 1:
+            raise UserError("calibrate.moving_avg_batch must be at least 1.")
+        if not 0 <= self.moving_avg_const <= 1:
+            raise UserError("calibrate.moving_avg_const must be from 0 to 1.")
+
+    def run(self, run: Run, model: Model, target: Target, data: Data) -> Artifacts:
+        if data.calibration is None:
+            ranges = recorded_ranges(model)
+        else:
+            ranges = ranges_from(self.records(run, model, target, data.calibration), self.reduce)
+        if self.recorded:
+            with replacing(run.directory / "recorded.circle") as partial:
+                write_model(recorded_model(model, ranges), partial)
+        missed = [
+            repr(graph.name or f"subgraph {index}")
+            for index, graph in enumerate(model.graphs)
+            if any(t.is_float and t not in ranges.observed for t in graph.producer)
+        ]
+        if missed:
+            run.note(f"No calibration sample took the branch {some(missed)}, so it stays float32.")
+        return {"ranges": ranges}
+
+    def records(
+        self, run: Run, model: Model, target: Target, samples: Samples
+    ) -> dict[Tensor, Array]:
+        observed, variant = model, [str(self.quantize.guards)]
+        if self.rounded_weights:
+            scheme = Scheme.of(self.quantize, model, target)
+            observed = with_rounded_weights(model, scheme.precision)
+            variant.append(repr((scheme.default, scheme.pins)))
+        if self.quantize.guards:
+            observed = without_empty_rows(observed)
+        run.stage_key.parts.append(variant)
+
+        def measure() -> Arrays:
+            found = extremes(observed, samples)
+            rows = [found.get(tensor, np.empty((0, 5), "f4")) for tensor in model.activations]
+            return {"counts": np.array(list(map(len, rows))), "rows": np.concatenate(rows)}
+
+        kept = run.memo(measure, "extremes", variant, shared=True)
+        pieces = np.split(kept["rows"], np.cumsum(kept["counts"])[:-1])
+        return {t: rows for t, rows in zip(model.activations, pieces, strict=True) if len(rows)}
+
+    def reduce(self, minima: Array, maxima: Array) -> Range:
+        if self.mode is CalibrationMode.percentile:
+            return percentile(minima, self.min_percentile), percentile(maxima, self.max_percentile)
+        if self.mode is CalibrationMode.moving_average:
+            settings = self.moving_avg_batch, self.moving_avg_const
+            low = moving_average(minima, np.minimum, *settings)
+            return low, moving_average(maxima, np.maximum, *settings)
+        return min_max(minima, maxima)

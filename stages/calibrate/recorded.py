@@ -1,0 +1,36 @@
+"""Float models that hold their ranges, as record-minmax writes them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pipeline.engine.extremes import record_of
+from pipeline.errors import UserError, some
+from pipeline.graph import Format, Model
+from pipeline.graph.tensor import ends
+from pipeline.plan.calibration import ranges_from
+from pipeline.plan.ranges import Ranges
+
+
+def recorded_model(model: Model, ranges: Ranges) -> Model:
+    spans = ranges.limits(model, 8, guarded=False).spans
+    changes = {t: replace(t, grid=None, recorded=ends(span)) for t, span in spans.items()}
+    return replace(model.rewired(changes), format=Format.circle)
+
+
+def recorded_ranges(model: Model) -> Ranges:
+    """The ranges that record-minmax, or `dump.recorded`, left in the model."""
+    missing = [t.name for t in model.main.activations if t.is_float and not t.recorded]
+    if missing:
+        raise UserError(
+            f"There are no samples, and the model records no range for {some(missing, 3)}. "
+            "Set data.path to calibration samples (or data=random, for a trial on noise)."
+        )
+    rows = {}
+    for tensor in model.activations:
+        if tensor.is_float and tensor.recorded:
+            low, high = (float(end[0]) for end in tensor.recorded)
+            if not low <= high:
+                raise UserError(f"Tensor {tensor.name!r} records the range {low} to {high}.")
+            rows[tensor] = record_of(np.array([low, high], np.float32))[None]
+    return ranges_from(rows)

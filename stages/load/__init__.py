@@ -1,0 +1,1 @@
+"""Reads the model, the target and the samples."""

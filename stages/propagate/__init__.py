@@ -1,0 +1,1 @@
+"""Ties grids across operators."""

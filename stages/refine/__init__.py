@@ -1,0 +1,1 @@
+"""Lowers the error at the same precision."""

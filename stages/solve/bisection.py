@@ -1,0 +1,84 @@
+"""circle-mpqsolver's search: one cut in depth, with 16 bits on one side of it."""
+
+from dataclasses import dataclass
+
+from pipeline.config import Side
+from pipeline.engine.layer_errors import layer_errors
+from pipeline.graph import Graph, Operator
+from pipeline.plan.recipe import Layers
+from stages.solve.goal import ErrorRatio, Goal
+from stages.solve.search import Search
+from stages.solve.solver import Solver
+
+# The side is a coarse choice, which a few samples settle.
+SIDE_SAMPLES = 16
+
+
+def depths(graph: Graph) -> tuple[dict[Operator, int], int]:
+    """The longest path from an input to each operator, and to the deepest node.
+
+    As in ONE, a graph output is a node, and so is each output of an operator that has several.
+    """
+    tensors = dict.fromkeys(graph.inputs, 0)
+    found = {}
+    for op in graph.operators:
+        if reached := [tensors[tensor] for tensor in op.sources if tensor in tensors]:
+            found[op] = max(reached) + 1
+            tensors |= dict.fromkeys(op.outputs, found[op] + (len(op.outputs) > 1))
+    return found, max(tensors.get(tensor, 0) for tensor in graph.outputs) + 1
+
+
+@dataclass
+class Bisection(Solver):
+    def default_goal(self) -> Goal:
+        return ErrorRatio("qerror_ratio", 0.5)
+
+    def solve(self, search: Search) -> Layers:
+        search.begin()
+        narrow, wide = search.uniform(search.narrow), search.uniform(search.wide)
+        if search.goal:
+            if search.meets(narrow):
+                return narrow
+            if not search.meets(wide):
+                return search.settle(wide)
+        model = search.recipe.model
+        depth, deepest = depths(model.main)
+        for op in reversed(model.operators):  # The layers of a body lie as deep as its caller.
+            for index in op.subgraphs if op in depth else ():
+                depth |= dict.fromkeys(model.graphs[index].operators, depth[op])
+        front = self.in_front(search, depth, deepest)
+        search.record["side"] = "front" if front else "back"
+        best = wide if search.goal else narrow
+        low, high, tried = 0, deepest, set()
+        while (cut := (low + high) // 2) not in tried:
+            tried.add(cut)
+            side = (op.layer for op, d in depth.items() if (d <= cut if front else d >= cut))
+            layers = {**narrow, **search.choice(dict.fromkeys(side, search.wide))}
+            search.step(layers)
+            # A goal asks for the narrowest choice that passes, and a budget for the widest.
+            passes = (
+                search.meets(layers)
+                if search.goal
+                else not search.budget.broken(search.build(layers))
+            )
+            if passes:
+                best, search.record["cut"] = layers, cut
+            fewer = passes == bool(search.goal)
+            low, high = (low, cut) if fewer == front else (cut, high)
+        return best
+
+    def in_front(self, search: Search, depth: dict[Operator, int], deepest: int) -> bool:
+        """`auto` widens the half whose layers have the larger total absolute error."""
+        if self.side is not Side.auto:
+            return self.side is Side.front
+        errors = self.errors_by_name(search)
+        halves = [0.0, 0.0]
+        for op, level in depth.items():
+            halves[level >= deepest / 2] += sum(errors.get(t.name, 0.0) for t in op.outputs)
+        return halves[0] > halves[1]
+
+    def errors_by_name(self, search: Search) -> dict[str, float]:
+        quantized = search.build(search.uniform(search.narrow))
+        samples = search.bench.scorer.samples.spread(SIDE_SAMPLES)
+        found = layer_errors(search.recipe.model, quantized, samples)
+        return {error.tensor.name: float(error.tae.mean()) for error in found}

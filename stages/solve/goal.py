@@ -1,0 +1,125 @@
+"""What a solver must reach, and how a score is held to it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.config import SolverConfig
+from pipeline.engine.score import Score
+from pipeline.errors import UserError
+from pipeline.graph import Array
+
+DEFAULT_SQNR_DB = 20.0
+ERROR_KEYS = ("qerror_ratio", "max_error", "min_sqnr_db", "max_top1_drop", "max_metric_drop")
+BUDGET_KEYS = ("max_wide_share", "max_bytes", "max_activation_bytes")
+
+
+@dataclass(frozen=True)
+class Goal(ABC):
+    """A bound on the error. `value` is that of the config key."""
+
+    key: str
+    value: float
+
+    def __str__(self) -> str:
+        return f"solver.{self.key}={self.value:g}"
+
+    @abstractmethod
+    def excess(self, score: Score, baselines: "Baselines") -> Array:
+        """[sample, condition]: the goal is met where each condition's mean is at most 0."""
+
+    @abstractmethod
+    def figure(self, score: Score, baselines: "Baselines") -> str:
+        """The score in this goal's terms."""
+
+    def met(self, score: Score, baselines: "Baselines", *, margin: bool = False) -> bool:
+        """With a margin, by one standard error of the mean."""
+        excess = self.excess(score, baselines)
+        spread = excess.std(0, ddof=1) / np.sqrt(len(excess)) if margin and len(excess) > 1 else 0
+        return bool(np.all(excess.mean(0) + spread <= 0))
+
+
+class Baselines(ABC):
+    """The scores, on the same samples, with every free layer narrow and wide."""
+
+    @property
+    @abstractmethod
+    def narrow(self) -> Score: ...
+
+    @property
+    @abstractmethod
+    def wide(self) -> Score: ...
+
+
+def _errors(score: Score) -> Array:
+    errors: Array = score.absolute.mean(1, keepdims=True)
+    return errors
+
+
+class MaxError(Goal):
+    def excess(self, score: Score, baselines: Baselines) -> Array:
+        return _errors(score) - self.value
+
+    def figure(self, score: Score, baselines: Baselines) -> str:
+        return f"an MAE of {score.mae:.4g}"
+
+
+class ErrorRatio(Goal):
+    """ONE's goal: this far from the wide model's error towards the narrow model's."""
+
+    def excess(self, score: Score, baselines: Baselines) -> Array:
+        narrow, wide = _errors(baselines.narrow), _errors(baselines.wide)
+        if wide.mean() >= narrow.mean():
+            return _errors(score) - narrow
+        excess: Array = _errors(score) - (self.value * narrow + (1 - self.value) * wide)
+        return excess
+
+    def figure(self, score: Score, baselines: Baselines) -> str:
+        ends = f"narrow {baselines.narrow.mae:.4g}, wide {baselines.wide.mae:.4g}"
+        return f"an MAE of {score.mae:.4g} ({ends})"
+
+
+class MinSqnr(Goal):
+    def excess(self, score: Score, baselines: Baselines) -> Array:
+        excess: Array = score.noise - score.signal * 10 ** (-self.value / 10)
+        return excess
+
+    def figure(self, score: Score, baselines: Baselines) -> str:
+        return f"{score.worst_sqnr_db:.1f} dB on the worst output"
+
+
+class Drop(Goal):
+    """A loss of top-1, or of the user's metric."""
+
+    def excess(self, score: Score, baselines: Baselines) -> Array:
+        if not score.hits.size:
+            raise UserError(
+                f"{self} needs one integer class label for each sample, under 'labels', and a "
+                "model whose first output scores the classes."
+            )
+        excess: Array = score.hits[:, :1] - score.hits[:, 1:] - self.value
+        return excess
+
+    def figure(self, score: Score, baselines: Baselines) -> str:
+        before, after = score.hits.mean(0)
+        return f"a drop of {before - after:.4g} (from {before:.4g})"
+
+
+_KINDS = dict(zip(ERROR_KEYS, (ErrorRatio, MaxError, MinSqnr, Drop, Drop), strict=True))
+
+
+def goal_of(config: SolverConfig) -> Goal | None:
+    """The error goal that the user set."""
+    given = {key: getattr(config, key) for key in (*ERROR_KEYS, *BUDGET_KEYS)}
+    given = {key: value for key, value in given.items() if value is not None}
+    for key, value in given.items():
+        share = key in ("qerror_ratio", "max_wide_share", "max_top1_drop")
+        if not np.isfinite(value) or (key != "min_sqnr_db" and value < 0) or (share and value > 1):
+            raise UserError(f"solver.{key} is {value}. Give {'0 to 1' if share else '0 or more'}.")
+    keys = [key for key in given if key in ERROR_KEYS]
+    if len(keys) > 1:
+        raise UserError(f"solver.{keys[0]} and solver.{keys[1]} are both set. Set one to null.")
+    if (config.metric is None) != (config.max_metric_drop is None):
+        raise UserError("solver.metric and solver.max_metric_drop go together. Set both.")
+    return _KINDS[keys[0]](keys[0], given[keys[0]]) if keys else None  # type: ignore[abstract]

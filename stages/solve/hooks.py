@@ -1,0 +1,84 @@
+"""What solvers report to: ONE's dumps, the progress bar, or a user's own hook."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from pipeline.files import replacing
+from pipeline.formats.writer import write_model
+from pipeline.graph import Model
+from pipeline.plan.layers import layer_config
+from pipeline.plan.recipe import Layers
+from pipeline.progress import bar
+from pipeline.run import Run, log
+from pipeline.targets import Precision
+
+
+class Hook:
+    """Errors are MAE on the calibration samples, and NaN where a solver measures none."""
+
+    def begin_solver(self, narrow_error: float, wide_error: float) -> None:
+        """The errors with every free layer narrow, and wide."""
+
+    def begin_iteration(self) -> None: ...
+
+    def quantized(self, build: Callable[[], Model]) -> None:
+        """`build` gives the iteration's integer model."""
+
+    def end_iteration(self, layers: Layers, error: float) -> None: ...
+
+    def end_solver(self, layers: Layers, error: float) -> None: ...
+
+
+class DumpingHook(Hook):
+    """Writes circle-mpqsolver's files under solver/, and the steps into result.json."""
+
+    def __init__(self, run: Run, default: Precision, *, models: bool) -> None:
+        self.run, self.default, self.models = run, default, models
+        self.step = 0
+        self.lines: list[str] = []
+
+    def error(self, label: object, error: float) -> None:
+        if not math.isnan(error):
+            self.lines.append(f"{label} {error:g}\n")
+            self.run.write("solver/errors.mpq.txt", "".join(self.lines))
+
+    def layers(self, name: str, layers: Layers) -> None:
+        text = layer_config(self.default, layers, self.run.record["source"]["path"])
+        self.run.write(f"solver/{name}.mpq.json", text)
+
+    def begin_solver(self, narrow_error: float, wide_error: float) -> None:
+        self.error("Q8", narrow_error)
+        self.error("Q16", wide_error)
+
+    def begin_iteration(self) -> None:
+        self.step += 1
+
+    def quantized(self, build: Callable[[], Model]) -> None:
+        if self.models:
+            model = build()
+            name = f"solver/quantized_{self.step}.mpq{model.format.value}"
+            (self.run.directory / name).parent.mkdir(exist_ok=True)
+            with replacing(self.run.directory / name) as partial:
+                write_model(model, partial)
+
+    def end_iteration(self, layers: Layers, error: float) -> None:
+        self.error(self.step, error)
+        self.layers(f"Configuration_{self.step}", layers)
+
+    def end_solver(self, layers: Layers, error: float) -> None:
+        self.error("FINAL", error)
+        self.layers("FinalConfiguration", layers)
+
+
+class ProgressHook(Hook):
+    def __init__(self, closing: ExitStack) -> None:
+        self.closing = closing
+        self.advance: Callable[[], None] = lambda: None
+
+    def begin_solver(self, narrow_error: float, wide_error: float) -> None:
+        self.advance = self.closing.enter_context(bar("search", None))
+
+    def end_iteration(self, layers: Layers, error: float) -> None:
+        log.debug("%d layers set: MAE %g", len(layers), error)
+        self.advance()

@@ -1,0 +1,181 @@
+"""What a solver works with: it proposes precisions, and the search builds and scores them."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from pipeline.engine.score import Metric, Score, Scorer
+from pipeline.engine.session import Session
+from pipeline.errors import UserError
+from pipeline.formats.samples import Data, Samples
+from pipeline.graph import Model
+from pipeline.graph.cost import cost_of
+from pipeline.plan.fill import touches_float
+from pipeline.plan.levels import at_level, level_of
+from pipeline.plan.recipe import Layers, Recipe
+from pipeline.run import Run
+from pipeline.targets import FLOAT, Precision
+from stages.solve.budget import Budget
+from stages.solve.goal import Baselines, Goal
+from stages.solve.hooks import Hook
+
+
+class Bench(Baselines):
+    """Scores choices on one set of samples, each choice once."""
+
+    def __init__(
+        self, search: "Search", name: str, samples: Samples, session: Callable[[Model], Session]
+    ) -> None:
+        self.search, self.name, self.session = search, name, session
+        self.scorer = Scorer(search.source, samples, search.metric)
+        self.scores: dict[object, Score] = {}
+
+    def score(self, layers: Layers) -> Score:
+        search, key = self.search, repr(sorted(layers.items()))
+        if key not in self.scores:
+
+            def measure() -> Any:
+                return self.scorer.score(self.session(search.build(layers))).arrays()
+
+            # The cache cannot see into a user's metric.
+            found = (
+                measure()
+                if search.metric
+                else search.run.memo(measure, self.name, key, shared=True)
+            )
+            self.scores[key] = Score(**found)
+        return self.scores[key]
+
+    @property
+    def narrow(self) -> Score:
+        return self.score(self.search.uniform(self.search.narrow))
+
+    @property
+    def wide(self) -> Score:
+        return self.score(self.search.uniform(self.search.wide))
+
+
+class Search:
+    def __init__(
+        self,
+        run: Run,
+        source: Model,
+        recipe: Recipe,
+        data: Data,
+        *,
+        levels: Sequence[int],
+        goal: Goal | None,
+        budget: Budget,
+        metric: Metric | None,
+        hooks: Sequence[Hook],
+    ) -> None:
+        self.run, self.source, self.recipe, self.data = run, source, recipe, data
+        self.goal, self.budget, self.metric, self.hooks = goal, budget, metric, hooks
+        scheme = recipe.scheme
+        self.levels = {level: at_level(level, scheme.default, scheme.target) for level in levels}
+        """The precisions to choose from, narrowest first."""
+        start = min(level_of(scheme.default), 8)
+        self.narrow = self.levels[next((n for n in levels if n >= start), levels[-1])]
+        self.wide = self.levels.get(16) or self.levels[levels[-1]]
+        self._build = lru_cache(2)(lambda items: recipe.build(dict(items)))
+        self.record: dict[str, Any] = run.record.setdefault("solver", {})
+
+    @cached_property
+    def free(self) -> list[str]:
+        """The layers that a solver may set, in running order."""
+        recipe = self.recipe
+        layers = (op.layer for op in recipe.model.operators if touches_float(op))
+        return [name for name in dict.fromkeys(layers) if name not in recipe.layers({})]
+
+    def choice(self, wanted: Layers) -> dict[str, Precision]:
+        """Of the wanted precisions, those that are free, allowed and not the default."""
+        recipe, free = self.recipe, set(self.free)
+        barred = set()
+        if not recipe.scheme.allow_float or 32 not in self.levels:
+            barred = {
+                op.layer
+                for op in recipe.model.operators
+                if op.layer in wanted and touches_float(op)
+                if recipe.nearest(op, wanted[op.layer]) is FLOAT
+            }
+        return {
+            name: precision
+            for name, precision in wanted.items()
+            if name in free and name not in barred and precision != recipe.scheme.default
+        }
+
+    def uniform(self, precision: Precision) -> dict[str, Precision]:
+        return self.choice(dict.fromkeys(self.free, precision))
+
+    def build(self, layers: Layers) -> Model:
+        return self._build(tuple(layers.items()))
+
+    @cached_property
+    def bench(self) -> Bench:
+        """The simulation on the calibration samples, which steers the search."""
+        samples = self.data.calibration or self.data.validation
+        if samples is None:
+            raise UserError("A search needs samples. Set data.path, or use solver=none.")
+        return Bench(self, "search", samples, Session.simulating)
+
+    @cached_property
+    def proof(self) -> Bench:
+        """The held-back samples, on the real kernels where LiteRT has them."""
+        if self.data.validation is None and not self.recipe.scheme.target.native:
+            return self.bench
+        return Bench(self, "proof", self.data.validation or self.bench.scorer.samples, Session.of)
+
+    def begin(self) -> None:
+        """Measure both ends of the search, and tell the hooks."""
+        self.record |= {"narrow_mae": self.bench.narrow.mae, "wide_mae": self.bench.wide.mae}
+        for hook in self.hooks:
+            hook.begin_solver(self.bench.narrow.mae, self.bench.wide.mae)
+
+    def step(self, layers: Layers) -> Score:
+        """Score a choice as one iteration."""
+        for hook in self.hooks:
+            hook.begin_iteration()
+        for hook in self.hooks:
+            hook.quantized(lambda: self.build(layers))
+        score = self.bench.score(layers)
+        for hook in self.hooks:
+            hook.end_iteration(self.recipe.layers(layers), score.mae)
+        self.record.setdefault("steps", []).append(self.figures(layers))
+        return score
+
+    def figures(self, layers: Layers) -> dict[str, float]:
+        """A choice's error in the search, and its cost."""
+
+        def measure() -> Any:
+            return vars(cost_of(self.build(layers)))
+
+        cost = self.run.memo(measure, "cost", repr(sorted(layers.items())), shared=True)
+        score = self.bench.score(layers)
+        found = {key: np.asarray(value).item() for key, value in cost.items()}
+        return {"mae": score.mae, "worst_output_sqnr_db": score.worst_sqnr_db, **found}
+
+    def meets(self, layers: Layers, *, margin: bool = True) -> bool:
+        """Whether a choice reaches the goal in the search, and then on the held-back samples."""
+        assert self.goal is not None
+        margin = margin and self.data.validation is not None
+        return self.goal.met(self.bench.score(layers), self.bench) and self.goal.met(
+            self.proof.score(layers), self.proof, margin=margin
+        )
+
+    def settle(self, best: Layers) -> Layers:
+        """For a search that found nothing: take its most exact choice, or fail with its figure."""
+        assert self.goal is not None
+        if self.meets(best, margin=False):
+            self.run.note(
+                f"{self.goal} is met, but by less than the margin for "
+                f"{len(self.proof.scorer.samples)} held-back samples."
+            )
+            return best
+        missed = self.proof if self.goal.met(self.bench.score(best), self.bench) else self.bench
+        raise UserError(
+            f"{self.goal} cannot be met. The best that can be reached is "
+            f"{self.goal.figure(missed.score(best), missed)}. Relax the goal, allow more "
+            "solver.levels, remove layer settings, or add calibration samples."
+        )

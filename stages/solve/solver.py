@@ -1,0 +1,107 @@
+"""The base of all solvers, and the one that does not search."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from hydra.utils import get_method
+
+from pipeline.config import SolverConfig
+from pipeline.engine.score import Metric, Score
+from pipeline.errors import UserError
+from pipeline.formats.samples import Data
+from pipeline.graph import Model
+from pipeline.plan.levels import allowed_levels
+from pipeline.plan.recipe import Layers, Recipe
+from pipeline.plan.solution import Solution
+from pipeline.run import Run
+from pipeline.stage import Artifacts, Stage
+from pipeline.targets import Target
+from stages.solve.budget import Budget
+from stages.solve.goal import ErrorRatio, Goal, goal_of
+from stages.solve.hooks import DumpingHook, Hook, ProgressHook
+from stages.solve.search import Search
+
+
+@dataclass
+class Solver(SolverConfig, Stage):
+    """A solver is a subclass with a `solve` method."""
+
+    checks = ("target",)
+    needs = ("model", "recipe", "data")
+    makes = ("solution",)
+    unkeyed = ("visq_file", "cost_table", "intermediate_models")
+
+    def solve(self, search: Search) -> Layers:
+        """The precision of each layer that leaves the default."""
+        raise NotImplementedError
+
+    def default_goal(self) -> Goal | None:
+        return None
+
+    def hooks(self, run: Run, recipe: Recipe, closing: ExitStack) -> list[Hook]:
+        dumping = DumpingHook(run, recipe.scheme.default, models=self.intermediate_models)
+        return [dumping, ProgressHook(closing)]
+
+    def check(self, target: Target) -> None:
+        goal_of(self)
+        allowed_levels(self.levels, target)
+        self.task_metric()
+
+    def task_metric(self) -> Metric | None:
+        try:
+            return get_method(self.metric) if self.metric else None
+        except (ImportError, ValueError) as error:
+            raise UserError(f"solver.metric: {error}") from error
+
+    def run(self, run: Run, model: Model, recipe: Recipe, data: Data) -> Artifacts:
+        budget = Budget(self.max_wide_share, self.max_bytes, self.max_activation_bytes)
+        goal = goal_of(self) or (None if budget else self.default_goal())
+        with ExitStack() as closing:
+            search = Search(
+                run,
+                model,
+                recipe,
+                data,
+                levels=allowed_levels(self.levels, recipe.scheme.target),
+                goal=goal,
+                budget=budget,
+                metric=self.task_metric(),
+                hooks=self.hooks(run, recipe, closing),
+            )
+            search.record |= {"name": type(self).__name__, "goal": goal and str(goal)}
+            layers = self.solve(search)
+            error = search.bench.score(layers).mae if "narrow_mae" in search.record else math.nan
+            for hook in search.hooks:
+                hook.end_solver(recipe.layers(layers), error)
+        if not math.isnan(error):
+            search.record["calibration_mae"] = error
+        return {"solution": Solution(recipe, layers, partial(self.confirm, search, layers))}
+
+    def confirm(self, search: Search, layers: Layers, result: Model, score: Score | None) -> None:
+        """Hold the model as it is written to the goal and the budget."""
+        if broken := search.budget.broken(result):
+            raise UserError(
+                f"The model is over its budget: it takes {' and '.join(broken)}. "
+                "Raise the budget, or relax the error goal; solver=sensitivity searches within it."
+            )
+        goal = search.goal
+        if goal is None or (isinstance(goal, ErrorRatio) and not self.searches):
+            return
+        if score is None:
+            raise UserError(f"{goal} cannot be confirmed without samples. Set data.path.")
+        score = search.proof.score(layers) if self.metric else score
+        if not goal.met(score, search.proof):
+            raise UserError(
+                f"{goal} is not met: the model reaches {goal.figure(score, search.proof)}. "
+                "solver=sensitivity searches for one that does."
+            )
+
+
+@dataclass
+class NoSolver(Solver):
+    """Every layer has the default precision, or the one that the user gave it."""
+
+    def solve(self, search: Search) -> Layers:
+        return {}
