@@ -1,15 +1,15 @@
 """Enums that users spell in configs."""
 
 from enum import Enum, EnumType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pipeline.errors import UserError
 
 
 class _AnyCase(EnumType):
     def __getitem__(cls, name: str) -> Any:
-        members: dict[str, Any] = {key.lower(): value for key, value in cls.__members__.items()}
-        return members[name.strip().lower()]
+        spelled = {key.lower(): key for key in cls.__members__}
+        return cls.__members__[spelled[name.strip().lower()]]
 
 
 class Choice(Enum, metaclass=_AnyCase):
@@ -21,7 +21,7 @@ class Choice(Enum, metaclass=_AnyCase):
     @classmethod
     def parse(cls, text: object, where: str) -> Self:
         try:
-            return cls[str(text)]
+            return cast(Self, cls[str(text)])
         except KeyError:
             raise UserError(
                 f"{where}: {text!r} is not one of {', '.join(cls.__members__)}."

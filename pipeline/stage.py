@@ -52,7 +52,7 @@ def make_stage(group: str, values: dict[str, Any]) -> Stage:
     typed = OmegaConf.structured(kind)
     try:
         typed.merge_with(_literal(given))
-        stage: Stage = OmegaConf.to_object(typed)  # type: ignore[assignment]
+        stage: Stage = OmegaConf.to_object(typed)
     except OmegaConfBaseException as error:
         raise config_error(error, f"{group}.") from error
     return stage

@@ -3,3 +3,6 @@
 defaults:
   - override /refine: none
   - override /solver: none
+
+dump:
+  layer_errors: false

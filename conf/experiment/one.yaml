@@ -15,3 +15,4 @@ quantize:
   guards: false
 dump:
   min_sqnr_db: null
+  layer_errors: false

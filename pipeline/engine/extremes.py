@@ -90,7 +90,7 @@ def _inside(model: Model, tensors: list[Tensor], samples: Samples) -> dict[Tenso
     found = dict(zip(tensors, records, strict=True))
     for tensor, column in zip(rows, zip(*floors, strict=True), strict=True):
         found[tensor][:, FLOOR] = column
-    finite = (np.abs(records[..., :2]) < FLT_MAX).all((1, 2))
+    finite = np.abs(records[..., :2]).max((1, 2)) < FLT_MAX
     return {tensor: found[tensor] for tensor, ok in zip(tensors, finite, strict=True) if ok}
 
 

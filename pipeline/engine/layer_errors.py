@@ -45,14 +45,18 @@ def _named(model: Model) -> dict[str, Tensor]:
     return found
 
 
-def layer_errors(model: Model, quantized: Model, samples: Samples) -> list[LayerError]:
-    """In the float model's order. The quantized model is simulated."""
+def matching_layers(model: Model, quantized: Model) -> list[tuple[Tensor, Tensor]]:
     theirs = _named(quantized)
-    pairs = [
+    return [
         (tensor, theirs[name])
         for name, tensor in _named(model).items()
         if name in theirs and tensor.is_float and tensor.size == theirs[name].size
     ]
+
+
+def layer_errors(model: Model, quantized: Model, samples: Samples) -> list[LayerError]:
+    """In the float model's order. The quantized model is simulated."""
+    pairs = matching_layers(model, quantized)
     if not pairs:
         return []
     sessions = [

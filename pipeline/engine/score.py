@@ -25,8 +25,8 @@ METRICS = ("mae", "mse", "mape", "mpeir", "top1_match", "top5_match")
 
 
 def decibels(signal: Any, noise: Any) -> Any:
-    ratio = np.maximum(signal, 1e-300) / np.maximum(noise, 1e-300)
-    return np.where(noise == 0, MOST_DB, np.clip(10 * np.log10(ratio), -MOST_DB, MOST_DB))
+    bels = np.log10(np.maximum(signal, 1e-300)) - np.log10(np.maximum(noise, 1e-300))
+    return np.where(noise == 0, MOST_DB, np.clip(10 * bels, -MOST_DB, MOST_DB))
 
 
 @dataclass(frozen=True)

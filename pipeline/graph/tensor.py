@@ -98,7 +98,7 @@ class Grid:
 
     def real(self, integers: Array) -> Array:
         wide = np.float64 if integers.itemsize > 2 else np.float32
-        values = np.array(integers, wide)
+        values: Array = np.array(integers, wide)
         values -= self.spread(self.zero_point.astype(wide), values.ndim)
         values *= self.spread(self.scale, values.ndim)
         return values.astype(np.float32, copy=False)

@@ -90,7 +90,7 @@ class _Builder:
         plan = self.plan
         made = replace(
             op,
-            inputs=tuple(value and self.tensor(value) for value in plan.uses[op]),
+            inputs=tuple(self.tensor(value) if value else None for value in plan.uses[op]),
             outputs=tuple(self.tensor(plan.made[tensor]) for tensor in op.outputs),
         )
         if op not in plan.rules:

@@ -23,7 +23,7 @@ def ranges_from(records: Mapping[Tensor, Array], reduce: Reduction = min_max) ->
         valid = rows[~np.isnan(rows[:, LOW])]
         low, high = reduce(valid[:, LOW], valid[:, HIGH]) if len(valid) else (0.0, 0.0)
         observed[tensor] = low, high
-        below, above = rows[:, [BELOW, ABOVE]].any(0)
+        below, above = rows[:, BELOW].any(), rows[:, ABOVE].any()
         if below or above:
             unbounded[tensor] = -math.inf if below else low, math.inf if above else high
         if not math.isnan(floor := float(np.fmin.reduce(rows[:, FLOOR]))):

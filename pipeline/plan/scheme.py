@@ -9,6 +9,7 @@ from pipeline.config import QuantizeConfig
 from pipeline.errors import UserError
 from pipeline.graph import DType, Model, Operator, Tensor
 from pipeline.plan.layers import LayerFile, resolve_layers
+from pipeline.plan.levels import allowed_levels
 from pipeline.targets import Precision, Rule, Target, Tie, circle
 
 
@@ -23,6 +24,8 @@ class Scheme:
     guarded: bool = True
     allow_float: bool = True
     save_min_max: bool = False
+    levels: tuple[int, ...] = (8, 16)
+    """What the run may choose without being told to."""
 
     def precision(self, op: Operator) -> Precision:
         """What an operator runs in, unless a solver chooses otherwise."""
@@ -58,6 +61,7 @@ class Scheme:
             config.guards,
             config.allow_float,
             config.save_min_max,
+            tuple(allowed_levels(config.levels, target)),
         )
 
 

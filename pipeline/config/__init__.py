@@ -1,0 +1,70 @@
+"""The typed config: one dataclass for each group. docs/config.md explains the keys."""
+
+from dataclasses import asdict
+from typing import Any
+
+from pipeline.config.base import StageConfig
+from pipeline.config.data import DataConfig
+from pipeline.config.quantize import Algorithm, QuantizeConfig
+from pipeline.config.stages import (
+    CacheConfig,
+    CalibrateConfig,
+    CalibrationMode,
+    DumpConfig,
+    JobConfig,
+    LoadConfig,
+    ModelConfig,
+    PropagateConfig,
+    Propagation,
+    RefineConfig,
+    Side,
+    SolverConfig,
+    TargetConfig,
+    TargetName,
+)
+
+__all__ = [
+    "Algorithm",
+    "CacheConfig",
+    "CalibrateConfig",
+    "CalibrationMode",
+    "DataConfig",
+    "DumpConfig",
+    "JobConfig",
+    "LoadConfig",
+    "ModelConfig",
+    "PropagateConfig",
+    "Propagation",
+    "QuantizeConfig",
+    "RefineConfig",
+    "Side",
+    "SolverConfig",
+    "StageConfig",
+    "TargetConfig",
+    "TargetName",
+    "schema",
+]
+
+
+def schema() -> dict[str, Any]:
+    """The root config. Stages that revise one artifact run in this order.
+
+    `job` and `solver` stay open, so that a YAML file can add its class's own keys. They are
+    checked against that class when the stage is made.
+    """
+    return {
+        "job": asdict(JobConfig()),
+        "model": ModelConfig,
+        "load": LoadConfig,
+        "target": TargetConfig,
+        "data": DataConfig,
+        "calibrate": CalibrateConfig,
+        "quantize": QuantizeConfig,
+        "propagate": PropagateConfig,
+        "refine": RefineConfig,
+        "solver": asdict(SolverConfig()),
+        "dump": DumpConfig,
+        "cache": CacheConfig,
+        "seed": 0,
+        "threads": None,
+    }

@@ -1,0 +1,127 @@
+"""The groups of the other stages."""
+
+from dataclasses import dataclass, field
+from enum import auto
+from typing import Any
+
+from pipeline.choice import Choice
+from pipeline.config.base import StageConfig
+from pipeline.config.quantize import QuantizeConfig
+
+
+class TargetName(Choice):
+    auto = 1
+    circle = 2
+    litert = 3
+    onert = 4
+
+
+class CalibrationMode(Choice):
+    minmax = auto()
+    percentile = auto()
+    moving_average = auto()
+
+
+class Propagation(Choice):
+    full = auto()
+    forward = auto()
+    none = auto()
+
+
+class Side(Choice):
+    """Which end of the graph bisection widens."""
+
+    auto = 1
+    front = 2
+    back = 3
+
+
+class VisqMetric(Choice):
+    MPEIR = auto()
+    MSE = auto()
+    TAE = auto()
+    SRMSE = auto()
+
+
+@dataclass
+class JobConfig(StageConfig):
+    stages: list[str] | None = None
+    """The groups whose stages run; None for all."""
+
+
+@dataclass
+class ModelConfig:
+    path: str = "???"
+    data: str | None = None
+
+
+@dataclass
+class LoadConfig(StageConfig):
+    path: str = "${model.path}"
+
+
+@dataclass
+class TargetConfig(StageConfig):
+    name: TargetName = TargetName.auto
+
+
+@dataclass
+class CalibrateConfig(StageConfig):
+    mode: CalibrationMode = CalibrationMode.minmax
+    min_percentile: float = 1.0
+    max_percentile: float = 99.0
+    moving_avg_batch: int = 16
+    moving_avg_const: float = 0.1
+    rounded_weights: bool = False
+    recorded: bool = "${dump.recorded}"  # type: ignore[assignment]
+    quantize: QuantizeConfig = "${quantize}"  # type: ignore[assignment]
+
+
+@dataclass
+class PropagateConfig(StageConfig):
+    mode: Propagation = Propagation.full
+
+
+@dataclass
+class RefineConfig(StageConfig):
+    ranges: bool = True
+
+
+@dataclass
+class SolverConfig(StageConfig):
+    """The keys that every solver has, so that one sweep can cover several solvers."""
+
+    searches: bool = True
+    qerror_ratio: float | None = None
+    max_error: float | None = None
+    min_sqnr_db: float | None = None
+    max_top1_drop: float | None = None
+    metric: str | None = None
+    max_metric_drop: float | None = None
+    max_wide_share: float | None = None
+    max_bytes: int | None = None
+    max_activation_bytes: int | None = None
+    levels: list[Any] | None = None
+    side: Side = Side.auto
+    visq_file: str | None = None
+    cost_table: str | None = None
+    intermediate_models: bool = "${dump.intermediate_models}"  # type: ignore[assignment]
+
+
+@dataclass
+class DumpConfig(StageConfig):
+    min_sqnr_db: float | None = 10.0
+    recorded: bool = False
+    intermediate_models: bool = False
+    report: bool = False
+    layer_errors: bool = True
+    visq: list[VisqMetric] = field(default_factory=list)
+    enable_huffman_code: bool = False
+    c_array: bool = False
+
+
+@dataclass
+class CacheConfig:
+    enabled: bool = True
+    dir: str | None = None
+    max_bytes: int = 2 * 2**30
