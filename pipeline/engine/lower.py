@@ -14,6 +14,7 @@ from pipeline.engine.circle_ops import LOWERINGS
 from pipeline.graph import DType, Format, Graph, Grid, Model, Operator, Tensor, constant
 from pipeline.graph.builder import Builder
 from pipeline.graph.operator import CONVERSIONS, Activation
+from pipeline.plan.divisors import positive_divisors
 from pipeline.targets.rule import LAYERS
 
 # LiteRT's resolver has no version 1 of these.
@@ -39,6 +40,8 @@ class _Lowering:
         self.floats = {t: _as_float(t) for t in graph.tensors if t.grid or t.recorded}
         own = {t: t.grid for t in graph.activations if t.grid and t.is_quantized}
         self.grids = {**own, **rounding}
+        # A plan guards its divisors, so grids that only preview one do too.
+        self.positive = positive_divisors(graph) & rounding.keys() if rounding else set()
 
     def run(self) -> Graph:
         inputs = tuple(self.before_rounding(tensor) for tensor in self.graph.inputs)
@@ -60,6 +63,7 @@ class _Lowering:
             if grid := self.grids.get(tensor):
                 scale, zero = float(grid.scale[0]), int(grid.zero_point[0])
                 low, high = grid.dtype.limits
+                low = zero + 1 if tensor in self.positive else low
                 steps = self.b.map("ROUND", self.b.map("MUL", source, 1 / scale))
                 steps = self.b.map("MINIMUM", self.b.map("MAXIMUM", steps, low - zero), high - zero)
                 self.b.map("MUL", steps, scale, into=self.floats.get(tensor, tensor))

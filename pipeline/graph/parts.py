@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.graph.model import Graph
+from pipeline.graph.operator import Operator
 from pipeline.graph.tensor import Array, Tensor
 
+_JOINING = ("CONCATENATION", "PACK")
 _RESHAPING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 
 
@@ -22,6 +24,13 @@ class Part:
         if self.mask is None or values.size % self.mask.size:
             return values
         return values.reshape(-1, self.mask.size)[:, self.mask]
+
+
+def joined_from(op: Operator) -> list[Tensor]:
+    """The tensors whose elements an operator only puts together or rearranges."""
+    if op.code in _JOINING:
+        return op.sources
+    return op.sources[:1] if op.code in (*_RESHAPING, "TRANSPOSE") else []
 
 
 def output_parts(graph: Graph) -> list[Part]:
@@ -44,7 +53,7 @@ def _labels(graph: Graph, tensor: Tensor, names: list[str], depth: int) -> Array
     op, known = graph.producer.get(tensor), len(names)
     if op and tensor.is_float and depth < 16:
         try:
-            if op.code in ("CONCATENATION", "PACK"):
+            if op.code in _JOINING:
                 join = np.stack if op.code == "PACK" else np.concatenate
                 pieces = [_labels(graph, t, names, depth + 1) for t in op.sources]
                 return np.reshape(join(pieces, op.option("axis", 0)), tensor.shape)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pipeline.graph import Array, DType, Graph, Model, Operator, Tensor, constant
 from pipeline.graph.tensor import ends
 from pipeline.plan.arithmetic import round_bias, round_onto
+from pipeline.plan.divisors import DIVISORS, least_divisor
 from pipeline.plan.plan import Plan, Value
 from pipeline.plan.weights import require_finite, stored, without_overflow
 from pipeline.targets.rule import LAYERS
@@ -93,6 +94,9 @@ class _Builder:
             inputs=tuple(self.tensor(value) if value else None for value in plan.uses[op]),
             outputs=tuple(self.tensor(plan.made[tensor]) for tensor in op.outputs),
         )
+        if plan.scheme.guarded and (least := least_divisor(plan, self.graph, op)):
+            index = DIVISORS[op.code]
+            made = made.with_inputs({index: self.at_least(made.sources[index], least)})
         if op not in plan.rules:
             return made
         if op in plan.fits:
@@ -106,6 +110,20 @@ class _Builder:
         if op.code in ("ADD", "SUB") and op.options and made.outputs[0].dtype is DType.int16:
             made = made.with_options(potScaleInt16=False)
         return replace(made, version=integer_version(made, plan.rules[op]))
+
+    def at_least(self, source: Tensor, least: float) -> Tensor:
+        floor = constant(self.unique(f"{source.name}_least"), least)
+        made = source.like(self.unique(f"{source.name}_nonzero"), source.dtype, source.grid)
+        if source.grid:
+            floor = stored(floor, round_onto(floor.values, source.grid), source.grid)
+        op = Operator("MAXIMUM", (source, floor), (made,))
+        rule = self.target.rule(op)
+        if source.grid and rule is None:
+            return source
+        if source.grid and rule and self.target.native:
+            op = replace(op, version=integer_version(op, rule))
+        self.operators.append(op)
+        return made
 
     def with_weights(self, op: Operator, made: Operator) -> Operator:
         layer, fit = LAYERS[op.code], self.plan.fits[op]

@@ -47,6 +47,12 @@ def limit(
     return limits
 
 
+def span_of(tensor: Tensor, spans: Mapping[Tensor, Range], unknown: Range) -> Range:
+    if tensor.data is not None and tensor.size:
+        return float(tensor.data.min()), float(tensor.data.max())
+    return spans.get(tensor, unknown)
+
+
 def _clamp(span: Range, bounds: Range) -> Range:
     return min(max(span[0], bounds[0]), bounds[1]), max(min(span[1], bounds[1]), bounds[0])
 
@@ -87,9 +93,7 @@ class _Walk:
         settle(self.graph.inputs)
 
     def span(self, tensor: Tensor) -> Range:
-        if tensor.data is not None:
-            return float(tensor.data.min()), float(tensor.data.max())
-        return self.spans.get(tensor, EVERYTHING)
+        return span_of(tensor, self.spans, EVERYTHING)
 
     def need(self, op: Operator, index: int, out: Range) -> Range:
         """The interval of an input outside which the output, limited to `out`, stays the same."""
@@ -132,25 +136,10 @@ class _Walk:
         return max(self.span(tensor)[0] for tensor in op.sources)
 
     def summand(self, op: Operator, index: int, out: Range) -> Range:
-        tensor, (low, high) = op.sources[index], self.span(op.sources[1 - index])
+        low, high = self.span(op.sources[1 - index])
         if op.code == "SUB":
             return (out[0] + low, out[1] + high) if index == 0 else (low - out[1], high - out[0])
-        if tensor.is_constant and self.divides(op.outputs[0]):
-            # An epsilon must survive rounding, or a row of zeros divides by zero.
-            least, half_step = self.span(op.outputs[0])[0], 0.55 * out[1] / (2**self.bits // 2)
-            half_step /= 2 if self.bits == 8 else 1
-            if 0 < least < half_step and self.span(tensor)[0] > 0:
-                return half_step, INF
         return out[0] - high, out[1] - low
-
-    def divides(self, tensor: Tensor) -> bool:
-        """Whether a tensor, or its root, is a divisor or goes into a logarithm."""
-        return any(
-            op.code == "LOG"
-            or (op.code == "DIV" and op.sources[1] is tensor)
-            or (op.code == "SQRT" and self.divides(op.outputs[0]))
-            for op in self.graph.consumers[tensor]
-        )
 
     def factor(self, op: Operator, index: int, out: Range) -> Range:
         tensor, other = op.sources[index], op.sources[1 - index]

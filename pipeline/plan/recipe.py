@@ -10,6 +10,7 @@ from pipeline.config import Propagation
 from pipeline.graph import DType, Model, Operator
 from pipeline.plan.apply import apply
 from pipeline.plan.fill import fill, touches_float
+from pipeline.plan.joins import wide_joins
 from pipeline.plan.limits import Limits
 from pipeline.plan.plan import Plan, Value
 from pipeline.plan.ranges import Ranges
@@ -36,7 +37,7 @@ class Recipe:
 
     def layers(self, chosen: Layers) -> dict[str, Precision]:
         """A solver's choice, under the user's pins."""
-        return {**self.widened, **chosen, **self.scheme.pins}
+        return {**self.joined, **self.widened, **chosen, **self.scheme.pins}
 
     def plan(self, chosen: Layers) -> Plan:
         plan = fill(self, self.layers(chosen))
@@ -77,6 +78,12 @@ class Recipe:
                 values = values if channels == 1 else np.full(channels, values.item(), np.float32)
             self._fits[op, precision] = Fit(weights, values)
         return self._fits[op, precision]
+
+    @cached_property
+    def joined(self) -> Layers:
+        """Layers that are wide because they join an output from parts of very different range."""
+        guarded = self.scheme.guarded
+        return wide_joins(self.model, self.scheme, self.ranges.observed) if guarded else {}
 
     @cached_property
     def constants(self) -> dict[tuple[Operator, int, Precision], Value]:

@@ -1,0 +1,58 @@
+"""Keeps the small part of an output that is joined from parts of very different range.
+
+    boxes  [0, 640] --+                       boxes  -> QUANTIZE --+
+                      CONCATENATION     =>                         CONCATENATION in int16
+    scores [0, 9]   --+                       scores -> QUANTIZE --+
+
+A float output needs no common 8-bit grid, so each part keeps its own until it is joined.
+"""
+
+from collections.abc import Mapping
+
+from pipeline.graph import DType, Graph, Model, Operator, Range, Tensor
+from pipeline.graph.parts import joined_from
+from pipeline.plan.levels import at_level, available
+from pipeline.plan.limits import span_of
+from pipeline.plan.scheme import Scheme
+from pipeline.targets import FLOAT, Precision
+
+# By width in bits, how many times wider than a part the whole may be.
+TOLERATED = {8: 6.0, 16: 256.0}
+
+
+def wide_joins(model: Model, scheme: Scheme, spans: Mapping[Tensor, Range]) -> dict[str, Precision]:
+    """The precision of each uneven join, and of what follows it up to an output."""
+    graph, default, target = model.main, scheme.default, scheme.target
+    floats = scheme.allow_float and (32 in scheme.levels or [*scheme.levels] == available(target))
+    found = {}
+    for op, ratio in _ratios(graph, scheme, spans).items():
+        if ratio <= TOLERATED[default.dtype.bits]:
+            continue
+        wide = at_level(16, default, target) if 16 in scheme.levels else None
+        if wide and target.nearest(op, wide) is FLOAT:
+            wide = None
+        chosen = FLOAT if floats and (wide is None or ratio > TOLERATED[16]) else wide
+        if chosen and chosen != default and op.layer not in scheme.pins:
+            found[op.layer] = chosen
+    return found
+
+
+def _ratios(graph: Graph, scheme: Scheme, spans: Mapping[Tensor, Range]) -> dict[Operator, float]:
+    """For the operators that assemble float outputs, the whole range over the narrowest part's."""
+    types = zip(graph.outputs, scheme.output_types, strict=True)
+    wanted = {tensor for tensor, dtype in types if dtype is DType.float32}
+    assembling = []
+    for op in reversed(graph.operators):
+        if (sources := joined_from(op)) and op.outputs[0] in wanted:
+            assembling.append(op)
+            wanted.update(sources)
+
+    def width(tensor: Tensor) -> float:
+        span = span_of(tensor, spans, (0.0, 0.0))
+        return max(span[1], 0.0) - min(span[0], 0.0)
+
+    narrowest: dict[Tensor, float] = {}
+    for op in reversed(assembling):
+        if widths := [w for t in joined_from(op) if (w := narrowest.get(t) or width(t))]:
+            narrowest[op.outputs[0]] = min(widths)
+    return {graph.producer[t]: width(t) / least for t, least in narrowest.items()}
