@@ -93,6 +93,7 @@ class _Reader:
         self.content, self.schema = content, schema
         self.raw = schema.get("Model", "T").InitFromPackedBuf(content, 0)
         self.buffers = [self.buffer(raw) for raw in self.raw.buffers or []]
+        self.constants: dict[tuple[object, ...], Array] = {}
 
     def model(self) -> Model:
         raw = self.raw
@@ -156,7 +157,10 @@ class _Reader:
             if _listed(params.min) and _listed(params.max):
                 recorded = params.min, params.max
         stored = _pick(self.buffers, raw.buffer, "buffer") if raw.buffer else None
-        data = None if stored is None else self.constant(raw, stored, dtype, shape)
+        key = raw.buffer, dtype, shape, raw.sparsity is None
+        if stored is not None and key not in self.constants:
+            self.constants[key] = self.constant(raw, stored, dtype, shape)
+        data = self.constants.get(key)
         signature = tuple(_listed(raw.shapeSignature)) or None
         return Tensor(name, dtype, shape, data, grid, recorded, signature, extra)
 

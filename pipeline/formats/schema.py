@@ -10,7 +10,7 @@ IDENTIFIERS = {Format.circle: b"CIR0", Format.tflite: b"TFL3"}
 # Circle's names for the option fields that LiteRT calls otherwise.
 CIRCLE_FIELDS = {"adjX": "adjointLhs", "adjY": "adjointRhs"}
 # Option fields that hold a tensor type.
-TYPE_FIELDS = {"inDataType", "outDataType", "quantizedBiasType"}
+TYPE_FIELDS = {"inDataType", "outDataType", "quantizedBiasType", "outType"}
 # Operator codes from here on do not fit the schemas' older one-byte field.
 EXTENDED_CODE = 127
 

@@ -58,6 +58,11 @@ class Graph:
     def with_operators(self, operators: Iterable[Operator]) -> "Graph":
         return replace(self, operators=tuple(operators))
 
+    def replacing(self, changes: Mapping[Operator, Iterable[Operator]]) -> "Graph":
+        """This graph with some operators exchanged for any number of others."""
+        operators = (new for op in self.operators for new in changes.get(op, (op,)))
+        return self.with_operators(operators) if changes else self
+
     def rewired(self, changes: Mapping[Tensor, Tensor]) -> "Graph":
         return Graph(
             tuple(changes.get(t, t) for t in self.inputs),
@@ -124,11 +129,7 @@ class Model:
         return self.with_graphs(graph.rewired(changes) for graph in self.graphs)
 
     def replacing(self, changes: Mapping[Operator, Iterable[Operator]]) -> "Model":
-        """This model with some operators exchanged for any number of others."""
-        return self.with_graphs(
-            graph.with_operators(new for op in graph.operators for new in changes.get(op, (op,)))
-            for graph in self.graphs
-        )
+        return self.with_graphs(graph.replacing(changes) for graph in self.graphs)
 
     def calling(self, graph: Graph) -> "Model":
         """A model that runs `graph`, whose IF and WHILE operators call this model's graphs."""

@@ -147,6 +147,15 @@ class Tensor:
         return bool(self.extra.get("isVariable"))
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether `data` holds only the stored values. A loaded model has no such tensor."""
+        return "sparsity" in self.extra
+
+    @property
+    def is_dynamic(self) -> bool:
+        return -1 in (self.shape_signature or ())
+
+    @property
     def is_quantized(self) -> bool:
         return self.grid is not None and self.dtype.numpy.kind in "iu"
 
