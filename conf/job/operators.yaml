@@ -1,0 +1,6 @@
+# Lists the model's operators, as circle-operator does.
+_target_: stages.dump.operators.ListOperators
+stages: [load, job]
+codes: true
+names: true
+all_graphs: false

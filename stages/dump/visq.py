@@ -1,0 +1,53 @@
+"""Each layer's error in the JSON form of ONE's visq, which ONE-vscode draws on the graph."""
+
+import json
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.config.stages import VisqMetric
+from pipeline.engine.layer_errors import LayerError, layer_errors
+from pipeline.errors import UserError
+from pipeline.graph import Array
+from stages.dump.written import Written
+
+# ColorBrewer's YlOrRd, from the smallest errors to the largest.
+COLOURS = "#ffffcc #ffeda0 #fed976 #feb24c #fd8d3c #fc4e2a #e31a1c #bd0026 #800026".split()  # noqa: SIM905
+
+
+def write(written: Written) -> None:
+    samples = written.data.scoring
+    if samples is None:
+        raise UserError("dump.visq compares the layers on samples. Set data.path.")
+    layers = layer_errors(written.reference, written.result, samples)
+    model = Path(written.run.record["source"]["path"]).name
+    for metric in written.config.visq:
+        figures = {
+            layer.tensor.name: found
+            for layer in layers
+            if (found := _figures(layer, metric)) is not None and np.isfinite(found).all()
+        }
+        content = {
+            "meta": {"model": model, "metric": metric.name, "colorscheme": _bands(metric, figures)},
+            "error": [{name: float(found.mean()) for name, found in figures.items()}],
+        }
+        written.run.write(f"{metric.name.lower()}.visq.json", json.dumps(content, indent=2) + "\n")
+
+
+def _figures(layer: LayerError, metric: VisqMetric) -> Array | None:
+    """One for each sample. SRMSE is one for all, and a layer without a scale has none."""
+    if metric is not VisqMetric.SRMSE:
+        found: Array = getattr(layer, metric.name.lower())
+        return found
+    grid = layer.quantized.grid
+    return np.sqrt(layer.mse.mean(keepdims=True)) / grid.scale[:1] if grid else None
+
+
+def _bands(metric: VisqMetric, figures: dict[str, Array]) -> list[dict[str, object]]:
+    values = np.concatenate([*figures.values()] or [np.zeros(1)])
+    low, high = 0.0 if metric is VisqMetric.SRMSE else values.min(), values.max()
+    if metric is VisqMetric.MPEIR or low == high:
+        low, high = 0.0, 1.0 if metric is VisqMetric.MPEIR else high or 1.0
+    edges = pairwise(np.linspace(low, high, len(COLOURS) + 1).tolist())
+    return [{"b": b, "e": e, "c": colour} for (b, e), colour in zip(edges, COLOURS, strict=True)]
