@@ -1,11 +1,17 @@
 """circle-mpqsolver's search: one cut in depth, with 16 bits on one side of it."""
 
+import json
+import math
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 from pipeline.config import Side
 from pipeline.engine.layer_errors import layer_errors
+from pipeline.errors import UserError
 from pipeline.graph import Graph, Operator
 from pipeline.plan.recipe import Layers
+from pipeline.targets import Target
 from stages.solve.goal import ErrorRatio, Goal
 from stages.solve.search import Search
 from stages.solve.solver import Solver
@@ -28,12 +34,42 @@ def depths(graph: Graph) -> tuple[dict[Operator, int], int]:
     return found, max(tensors.get(tensor, 0) for tensor in graph.outputs) + 1
 
 
+def read_visq(path: Path) -> dict[str, float]:
+    """The error of each tensor in a file of visq or `dump.visq`."""
+    try:
+        errors = {name: float(e) for name, e in json.loads(path.read_bytes())["error"][0].items()}
+    except OSError as error:
+        raise UserError(f"Cannot read solver.visq_file {path}: {error.strerror}.") from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"solver.visq_file {path} is no visq file ({error}). It must hold "
+            '{"error": [{"<tensor>": <number>, ...}]}, as dump.visq=[TAE] writes.'
+        ) from error
+    for name, value in errors.items():
+        if not 0 <= value < math.inf:
+            raise UserError(f"solver.visq_file {path} gives {name!r} the error {value}.")
+    return errors
+
+
 @dataclass
 class Bisection(Solver):
     def default_goal(self) -> Goal:
         return ErrorRatio("qerror_ratio", 0.5)
 
+    @cached_property
+    def visq(self) -> dict[str, float] | None:
+        return read_visq(Path(self.visq_file).expanduser()) if self.visq_file else None
+
+    def check(self, target: Target) -> None:
+        super().check(target)
+        if self.visq is not None and self.side is not Side.auto:
+            raise UserError(f"solver.visq_file and solver.side={self.side} both choose the side.")
+
     def solve(self, search: Search) -> Layers:
+        if self.visq_file:
+            search.run.reads("solver.visq_file", Path(self.visq_file).expanduser())
+            if not any(t.name in (self.visq or ()) for t in search.recipe.model.activations):
+                raise UserError(f"solver.visq_file {self.visq_file} names no layer of this model.")
         search.begin()
         narrow, wide = search.uniform(search.narrow), search.uniform(search.wide)
         if search.goal:
@@ -71,7 +107,7 @@ class Bisection(Solver):
         """`auto` widens the half whose layers have the larger total absolute error."""
         if self.side is not Side.auto:
             return self.side is Side.front
-        errors = self.errors_by_name(search)
+        errors = self.visq or self.errors_by_name(search)
         halves = [0.0, 0.0]
         for op, level in depth.items():
             halves[level >= deepest / 2] += sum(errors.get(t.name, 0.0) for t in op.outputs)
