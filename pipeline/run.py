@@ -6,6 +6,7 @@ import logging
 import platform
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,13 @@ import numpy as np
 
 import pipeline
 from pipeline.cache import Arrays, Cache
+from pipeline.errors import UserError
 from pipeline.files import sha256, write_text
+from pipeline.graph import Format
+from pipeline.inputs import Input
 
 FORMAT_VERSION = 1
+_MODEL_FILES = [f"model{file_format.value}" for file_format in Format]
 log = logging.getLogger("circle-quant")
 
 
@@ -35,31 +40,56 @@ def _code() -> list[object]:
     sources = sorted(
         path for name in ("pipeline", "stages") for path in (root / name).rglob("*.py")
     )
-    return [sha256(*sources), versions(), platform.machine()]
+    # Kernels for different instruction sets round differently.
+    processor = platform.machine(), np.show_config("dicts").get("SIMD Extensions")
+    return [sha256(*sources), versions(), processor]
+
+
+def read_record(directory: Path, key: str) -> dict[str, Any]:
+    """The result.json of the run directory that a config key names."""
+    try:
+        record = json.loads((directory / "result.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{key}: {directory} is not a run directory: its result.json cannot be read "
+            f"({getattr(error, 'strerror', error)}). A sweep's runs are its numbered folders."
+        ) from error
+    if not isinstance(record, dict) or record.get("format_version") != FORMAT_VERSION:
+        raise UserError(f"{key}: {directory}/result.json is not of format {FORMAT_VERSION}.")
+    return record
 
 
 class Key:
     """A hash of its parts, which waits for the hashes of files only when it is read."""
 
-    def __init__(self, *parts: object) -> None:
+    def __init__(self, *parts: object, known: bool = True) -> None:
         self.parts = list(parts)
+        """A stage may add to them."""
+        self.known: bool = known and all(part.known for part in parts if isinstance(part, Key))
+        """Whether the parts cover all that the result depends on."""
+        self._hashed = -1, ""
 
     def __str__(self) -> str:
-        parts = [part.result() if isinstance(part, Future) else part for part in self.parts]
-        return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
+        if self._hashed[0] != len(self.parts):
+            parts = [part.result() if isinstance(part, Future) else part for part in self.parts]
+            text = json.dumps(parts, default=str)
+            self._hashed = len(parts), hashlib.sha256(text.encode()).hexdigest()
+        return self._hashed[1]
 
 
 class Run:
     """What a stage gets beside its artifacts."""
 
     def __init__(self, directory: Path, cache: Cache) -> None:
-        self.directory, self.cache = directory, cache
+        self.directory, self.cache = directory.absolute(), cache
         self.record: dict[str, Any] = {"format_version": FORMAT_VERSION, "status": "failed"}
         """The content of result.json. Stages add to it."""
         self.notes: list[str] = []
         self.needs_key = self.stage_key = Key()
         """Of the running stage: its inputs, and those with its own config."""
-        self._inputs: dict[str, tuple[str, Future[str]]] = {}
+        self.on_input: Callable[[str, Path, str], None] | None = None
+        """Hears of each input: its config key, its path and its hash."""
+        self._inputs: dict[str, tuple[Input, Future[str]]] = {}
         self._hasher = ThreadPoolExecutor(1)
 
     def note(self, text: str) -> None:
@@ -70,25 +100,46 @@ class Run:
     def reads(self, key: str, path: Path, *files: Path) -> None:
         """Declare the input of a config key: the file `path`, or the `files` that it stands for."""
         if key not in self._inputs:
-            self._inputs[key] = str(path.resolve()), self._hasher.submit(sha256, *files or [path])
+            found = Input(path, files)
+            self._inputs[key] = found, self._hasher.submit(found.digest)
+            found.keep(key, self.directory)
+            if found.copy in _MODEL_FILES:
+                raise UserError(f"The run would overwrite {path}. Choose another hydra.run.dir.")
+            if self.on_input:
+                self.on_input(key, path, self._inputs[key][1].result())
         self.stage_key.parts += key, self._inputs[key][1]
 
     def memo(self, compute: Callable[[], Arrays], *parts: object, shared: bool = False) -> Arrays:
         """Cache a step of the running stage. A `shared` one does not read the stage's config."""
-        base = self.needs_key if shared else self.stage_key
-        return self.cache.memo(lambda: str(Key(_code(), base, *parts)), compute)
+        key = Key(self.needs_key if shared else self.stage_key, *parts)
+        return self.cache.memo(lambda: str(Key(_code(), key)) if key.known else None, compute)
 
     def write(self, name: str, text: str) -> None:
         write_text(self.directory / name, text)
 
     def finish(self) -> None:
-        inputs = {
-            key: {"path": path, "sha256": digest.result()}
-            for key, (path, digest) in self._inputs.items()
-            if not digest.exception()
-        }
+        inputs = {}
+        for key, (found, digest) in self._inputs.items():
+            if not digest.exception():
+                inputs[key] = {"path": str(found.path), "sha256": digest.result()}
+                inputs[key] |= {"copy": found.copy} if found.copy else {}
+            if found.changed():
+                self.cache.take_back()
+                self.note(f"{key} changed during the run: {found.path}. Run again.")
         self._hasher.shutdown()
         self.record |= {"notes": self.notes, "inputs": inputs, "versions": versions()}
         self.record["cache"] = {"hits": self.cache.hits, "misses": self.cache.misses}
+        self._set_aside_earlier_model()
         self.write("result.json", json.dumps(self.record, indent=2, default=str) + "\n")
         self.cache.trim()
+
+    def _set_aside_earlier_model(self) -> None:
+        """In a directory that is used again, an old model must not pass for this run's."""
+        with suppress(UserError, KeyError, OSError):
+            name = read_record(self.directory, "")["model"]["file"]
+            ours = [found.copy for found, _ in self._inputs.values()]
+            if name in _MODEL_FILES and name not in (
+                *ours,
+                self.record.get("model", {}).get("file"),
+            ):
+                (self.directory / name).replace(self.directory / f"earlier.{name}")

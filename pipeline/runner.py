@@ -2,24 +2,29 @@
 
 import heapq
 import inspect
+import re
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, chdir, nullcontext, suppress
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.cache import Cache
 from pipeline.config import CacheConfig, schema
 from pipeline.engine.workers import use_threads
-from pipeline.errors import UserError
+from pipeline.errors import UserError, suggestion
 from pipeline.files import sha256
 from pipeline.run import Key, Run, log
-from pipeline.stage import Stage, config_error, make_stage, unknown_key
+from pipeline.stage import Stage, config_error, literal, make_stage, unknown_key
 
 Settings = dict[str, Any]
+MIRROR = re.compile(r"\$\{[\w.]+\}")
+"""A value that only repeats another key's."""
 
 
 def resolve(config: DictConfig) -> Settings:
@@ -35,21 +40,51 @@ def resolve(config: DictConfig) -> Settings:
     for key, value in settings.items():
         if key not in known and not (isinstance(value, dict) and "_target_" in value):
             raise unknown_key(key, known)
-    threads = settings["threads"]
+    for group, blank in schema().items():
+        if group not in settings or (
+            isinstance(blank, dict | type) and not isinstance(settings[group], dict)
+        ):
+            raise UserError(f"The config has no group {group}. Choose one with {group}=NAME.")
+    threads, seed = settings["threads"], settings["seed"]
     if threads is not None and not (isinstance(threads, int) and threads > 0):
         raise UserError(f"threads is {threads!r}. Give a positive number, or null for every core.")
+    if not isinstance(seed, int):
+        raise UserError(f"seed is {seed!r}. Give a whole number.")
     return settings
+
+
+def frozen(config: DictConfig, settings: Settings) -> Settings:
+    """The config with nothing left to the environment. Keys that repeat others still do."""
+
+    def freeze(written: Any, value: Any) -> Any:
+        if isinstance(written, dict):
+            return {key: freeze(written[key], value[key]) for key in written}
+        return written if isinstance(written, str) and MIRROR.fullmatch(written) else literal(value)
+
+    found: Settings = freeze(OmegaConf.to_container(config, enum_to_str=True), settings)
+    return found
+
+
+def stage_groups(settings: Settings) -> list[str]:
+    """The groups whose stages the job runs, in config order."""
+    wanted = settings["job"]["stages"]
+    if not isinstance(wanted, list | None):
+        raise UserError(f"job.stages is {wanted!r}. Give a list of groups, or null for all.")
+    groups = [group for group, values in settings.items() if isinstance(values, dict)]
+    for name in wanted or ():
+        if name not in groups:
+            raise UserError(f"job.stages: there is no {name!r}.{suggestion(str(name), groups)}")
+    return [
+        group
+        for group in groups
+        if settings[group].get("_target_") and settings[group].get("enabled", True)
+        if wanted is None or group in wanted
+    ]
 
 
 def stages_of(settings: Settings) -> dict[str, Stage]:
     """The stages that the job runs, by group, in running order."""
-    wanted = settings["job"]["stages"]
-    stages = {
-        group: make_stage(group, values)
-        for group, values in settings.items()
-        if isinstance(values, dict) and values.get("_target_") and values.get("enabled", True)
-        if wanted is None or group in wanted
-    }
+    stages = {group: make_stage(group, settings[group]) for group in stage_groups(settings)}
     return {group: stages[group] for group in order(stages)}
 
 
@@ -86,10 +121,11 @@ def execute(config: DictConfig, directory: Path) -> Run:
     """Run a config. result.json is written either way, and a fault is raised after it."""
     started, run = time.perf_counter(), Run(directory, Cache(CacheConfig(enabled=False)))
     try:
-        settings = resolve(config)
-        run.cache = Cache(CacheConfig(**settings["cache"]))
-        use_threads(settings["threads"])
-        _run_stages(settings, run)
+        with _where_started(run.directory):
+            settings = resolve(config)
+            run.cache = Cache(CacheConfig(**settings["cache"]))
+            use_threads(settings["threads"])
+            run_stages(config, settings, run)
         run.record["status"] = "ok"
     except OSError as error:
         run.record["reason"] = f"{error.strerror or error}: {error.filename or directory}"
@@ -103,7 +139,27 @@ def execute(config: DictConfig, directory: Path) -> Run:
     return run
 
 
-def _run_stages(settings: Settings, run: Run) -> None:
+def _where_started(directory: Path) -> AbstractContextManager[None]:
+    """Paths are relative to where the command was typed, also under hydra.job.chdir=true."""
+    if HydraConfig.initialized() and Path.cwd() == directory.resolve():
+        return chdir(HydraConfig.get().runtime.cwd)
+    return nullcontext()
+
+
+def _stage_key(stage: Stage, values: Settings, needs: Key) -> Key:
+    own = {key: value for key, value in values.items() if key not in stage.unkeyed}
+    if type(stage).__module__.startswith("stages."):  # Its source is in every key.
+        return Key(needs, own)
+    # A class from a notebook has no source file.
+    with suppress(TypeError, OSError):
+        lineage = [kind for kind in type(stage).__mro__ if issubclass(kind, Stage)]
+        source = sha256(*(Path(inspect.getfile(kind)) for kind in lineage))
+        return Key(needs, own, source, known=stage.cacheable)
+    return Key(known=False)
+
+
+def run_stages(config: DictConfig, settings: Settings, run: Run) -> None:
+    run.record |= {"config": frozen(config, settings), "working_directory": str(Path.cwd())}
     stages = stages_of(settings)
     unchecked = list(stages.values())
     artifacts: dict[str, Any] = {}
@@ -114,14 +170,12 @@ def _run_stages(settings: Settings, run: Run) -> None:
             unchecked = [s for s in unchecked if s is not waiting]
             waiting.check(**{name: artifacts[name] for name in waiting.checks})
         log.debug("Stage %s", group)
-        own = {key: value for key, value in settings[group].items() if key not in stage.unkeyed}
-        source = sha256(Path(inspect.getfile(type(stage))))
         run.needs_key = Key(*(keys[name] for name in stage.needs))
-        run.stage_key = Key(run.needs_key, source, own)
+        run.stage_key = _stage_key(stage, settings[group], run.needs_key)
         started = time.perf_counter()
         made = stage.run(run, **{name: artifacts[name] for name in stage.needs})
         times[group] = round(time.perf_counter() - started, 3)
-        if made.keys() != set(stage.makes):
-            raise UserError(f"The stage {group} declares {stage.makes}, but made {tuple(made)}.")
+        if not isinstance(made, Mapping) or made.keys() != set(stage.makes):
+            raise UserError(f"The stage {group} must return a dict of {stage.makes}, no more.")
         artifacts |= made
         keys |= dict.fromkeys(made, run.stage_key)

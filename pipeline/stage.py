@@ -1,6 +1,8 @@
 """What a stage is, and how its config becomes one."""
 
 import dataclasses
+import inspect
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -25,6 +27,9 @@ class Stage:
     """What `check` needs."""
     unkeyed: ClassVar[tuple[str, ...]] = ()
     """Keys that the cache ignores, such as paths: it goes by what `Run.reads` finds there."""
+    cacheable: ClassVar[bool] = False
+    """For a user's stage: that its result follows from its needs, its config, its source file
+    and what it declares to `Run.reads`. Otherwise nothing that comes from it is cached."""
 
     def check(self, *args: Any, **artifacts: Any) -> None:
         """Refuse a bad config. Called with the artifacts in `checks` as soon as they exist."""
@@ -39,11 +44,16 @@ def make_stage(group: str, values: dict[str, Any]) -> Stage:
     try:
         kind = get_class(values["_target_"])
     except (ImportError, ValueError) as error:
-        raise UserError(f"{group}._target_: {error}") from error
+        reason = str(error).splitlines()[0] + (f" {error.__cause__}" if error.__cause__ else "")
+        raise UserError(f"{group}._target_: {reason}") from error
     if not issubclass(kind, Stage):
         raise UserError(f"{group}._target_: {values['_target_']} is not a pipeline.stage.Stage.")
     if not dataclasses.is_dataclass(kind):
         own = {key: value for key, value in values.items() if key not in ("_target_", "enabled")}
+        try:
+            inspect.signature(kind).bind(**own)
+        except TypeError as error:
+            raise UserError(f"{group}: {values['_target_']} {error}.") from error
         return kind(**own)
     keys = [field.name for field in dataclasses.fields(kind)]
     given = {k: v for k, v in values.items() if k in keys or k not in ("_target_", "enabled")}
@@ -51,20 +61,20 @@ def make_stage(group: str, values: dict[str, Any]) -> Stage:
         raise unknown_key(f"{group}.{unknown[0]}", keys)
     typed = OmegaConf.structured(kind)
     try:
-        typed.merge_with(_literal(given))
+        typed.merge_with(literal(given))
         stage: Stage = OmegaConf.to_object(typed)
     except OmegaConfBaseException as error:
         raise config_error(error, f"{group}.") from error
     return stage
 
 
-def _literal(value: Any) -> Any:
+def literal(value: Any) -> Any:
     """Resolved values, escaped so that OmegaConf does not resolve them again."""
     if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
+        return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_literal, value))
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+        return list(map(literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def unknown_key(key: str, allowed: list[str]) -> UserError:

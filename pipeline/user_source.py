@@ -1,0 +1,49 @@
+"""Reads users' own config files for Hydra, as editors save them."""
+
+import io
+from pathlib import Path
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.errors import UserError
+
+
+def read_yaml(path: Path) -> tuple[DictConfig, str]:
+    """A config file's keys, and its text."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        config = OmegaConf.load(io.StringIO(text))
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        reason = " ".join(str(error).replace('"<file>", ', "").split())
+        raise UserError(f"{path} is not valid YAML: {reason}") from error
+    except OSError as error:
+        raise UserError(f"Cannot read the config {path}: {error.strerror or error}.") from error
+    if not isinstance(config, DictConfig):
+        raise UserError(f"{path} holds a list. Write `key: value` lines.")
+    return config, text
+
+
+class UserSource(FileConfigSource):
+    """A conf folder of the user's. Its experiments need no `# @package _global_` line."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "user"
+
+    def is_config(self, config_path: str) -> bool:
+        # A root config here belongs to an app of the user's own.
+        root = self._normalize_file_name(config_path) in ("config.yaml", "schema.yaml")
+        return not root and super().is_config(config_path)
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        config, text = read_yaml(Path(self.path, self._normalize_file_name(config_path)))
+        header = self._get_header_dict(text)
+        if config_path.startswith("experiment/"):
+            header["package"] = header["package"] or "_global_"
+        return ConfigResult(self.provider, self.full_path(), config, header)
