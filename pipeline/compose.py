@@ -36,7 +36,7 @@ DEMO = _PACKAGE / "demo"
 CONFIG_FAULTS = (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError)
 
 _FILE_KEY = re.compile(r"\+*([\w.]*(path|_file|_table|\.dir|quant_config)|model\.data)")
-_NAMES_KEY = re.compile(r"quantize\.\w*tensor_names")
+_NAMES_KEY = re.compile(r"quantize\.\w*tensor_names|job\.paths")
 
 _composing = threading.RLock()
 
@@ -141,12 +141,15 @@ def as_typed(override: str, *, sweep: bool = False) -> str:
     key, equals, value = override.partition("=")
     if not equals or value in ("", "null") or re.search("""^\\[?['"]""", value):
         return override
+    exists = os.path.exists(value)  # noqa: PTH110 - also takes a name that is too long
     if _NAMES_KEY.fullmatch(key):
+        if exists:
+            return f"{key}=[{quoted(literal(value))}]"
         names = value[1:-1] if value[0] + value[-1] == "[]" else value
         return f"{key}=[{','.join(quoted(name.strip()) for name in names.split(',') if name)}]"
     if not _FILE_KEY.fullmatch(key):
         return override
-    if os.path.exists(value):  # noqa: PTH110 - also takes a name that is too long
+    if exists:
         return f"{key}={quoted(literal(value))}"
     return f"{key}={','.join(map(quoted, value.split(',') if sweep else [value]))}"
 

@@ -41,11 +41,11 @@ class Input:
         """Whether it was written to after the run began to read it."""
         return self._stamps() != self._seen
 
-    def keep(self, key: str, directory: Path) -> None:
-        """Put it in the run directory, unless it is a model, a data set or large."""
+    def keep(self, key: str, directory: Path, travels: bool) -> None:
+        """Note where the run directory holds it, after copying it there if it travels."""
         if self.path.is_relative_to(directory.resolve()):
             self.copy = self.path.relative_to(directory.resolve()).as_posix()
-        elif not key.startswith(("model.", "data.")) and self._is_small():
+        elif travels and self._is_small():
             self.copy = f"inputs/{key}{self._files[0].suffix}"
             (directory / "inputs").mkdir(parents=True, exist_ok=True)
             with replacing(directory / self.copy) as partial:

@@ -97,12 +97,15 @@ class Run:
         if text not in self.notes:
             self.notes.append(text)
 
-    def reads(self, key: str, path: Path, *files: Path) -> None:
-        """Declare the input of a config key: the file `path`, or the `files` that it stands for."""
+    def reads(self, key: str, path: Path, *files: Path, travels: bool = True) -> None:
+        """Declare the input of a config key: the file `path`, or the `files` that it stands for.
+
+        A small file that `travels`, and is no model or data set, is copied to the run directory.
+        """
         if key not in self._inputs:
             found = Input(path, files)
             self._inputs[key] = found, self._hasher.submit(found.digest)
-            found.keep(key, self.directory)
+            found.keep(key, self.directory, travels and not key.startswith(("model.", "data.")))
             if found.copy in _MODEL_FILES:
                 raise UserError(f"The run would overwrite {path}. Choose another hydra.run.dir.")
             if self.on_input:

@@ -1,0 +1,15 @@
+# @package _global_
+# For LiteRT for Microcontrollers: all int8, the inputs and outputs too, and also written as an
+# aligned C array (model_data.c and model_data.h).
+defaults:
+  - override /target: litert
+
+quantize:
+  output_model_dtype: int8
+  input_type: int8
+  output_type: int8
+  allow_float: false
+solver:
+  levels: [8]
+dump:
+  c_array: true

@@ -1,0 +1,14 @@
+# @package _global_
+# For ONE's NPU back ends: uint8 with a scale for each channel, and int16 where the error asks
+# for it. No operator stays float, and the inputs and outputs are integers too.
+defaults:
+  - override /target: circle
+
+quantize:
+  output_model_dtype: uint8
+  granularity: channel
+  input_type: uint8
+  output_type: uint8
+  allow_float: false
+solver:
+  levels: [8, 16]

@@ -1,0 +1,7 @@
+_target_: stages.dump.review.reproduce.Reproduce
+stages: [job]
+run_path: null
+# The folder that holds the model and the data now, if they have moved.
+inputs_path: null
+# Whether a changed input, or another model, fails the run.
+strict: true

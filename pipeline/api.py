@@ -1,0 +1,158 @@
+"""The pipeline as a function, for notebooks and scripts."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from omegaconf import DictConfig, OmegaConf
+
+from pipeline.cache import write_npz
+from pipeline.compose import compose_config, quoted
+from pipeline.errors import UserError
+from pipeline.files import write_text
+from pipeline.graph.cost import Cost
+from pipeline.run import Run, log, read_record
+from pipeline.runner import execute
+from pipeline.stage import literal
+from pipeline.summary import summary
+
+__all__ = ["Result", "UserError", "launch", "quantize"]
+
+File = str | os.PathLike[str]
+SampleSource = File | ArrayLike | Mapping[str, ArrayLike]
+"""A path as for `data.path`, the array of a model's only input, or arrays by input name."""
+
+
+@dataclass(frozen=True)
+class Result:
+    directory: Path
+    model_path: Path
+    mae: float | None
+    """None, like the next, if the run had no samples."""
+    sqnr_db: float | None
+    """Of the worst output."""
+    top1: float | None
+    """None without labels."""
+    cost: Cost
+    layers: Mapping[str, str] = field(repr=False)
+    """The precision of each layer."""
+    record: Mapping[str, Any] = field(repr=False)
+    """All of result.json."""
+    summary: str = field(repr=False)
+
+    @property
+    def model(self) -> bytes:
+        return self.model_path.read_bytes()
+
+    def __str__(self) -> str:
+        return self.summary
+
+
+def quantize(
+    model: File | bytes,
+    samples: SampleSource | None = None,
+    *,
+    labels: ArrayLike | None = None,
+    validation: SampleSource | None = None,
+    validation_labels: ArrayLike | None = None,
+    config: Mapping[str, object] | Sequence[str] = (),
+    directory: File | None = None,
+) -> Result:
+    """Quantize a `.circle` or `.tflite` model. Raises `UserError` where the command line fails.
+
+    Arrays have the sample axis first. `config` has the command line's keys, as a mapping or as
+    `key=value` strings. `directory` defaults to a new one under outputs/.
+    """
+    stamp = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(3).hex()}"
+    folder = Path(directory or Path("outputs", stamp)).expanduser().absolute()
+    if isinstance(config, Mapping):
+        config = [f"{key}={_spelled(value)}" for key, value in config.items()]
+    files = {
+        "model.path": _model_file(model, folder / "inputs"),
+        "data.path": _data_file(samples, labels, folder / "inputs" / "samples.npz"),
+        "data.validation_path": _data_file(
+            validation, validation_labels, folder / "inputs" / "validation.npz"
+        ),
+    }
+    overrides = [config] if isinstance(config, str) else [*config]
+    overrides += [f"{key}={_spelled(path)}" for key, path in files.items() if path]
+    run = launch(compose_config(overrides), overrides, folder)
+    record = read_record(folder, "directory")
+    if "model" not in record:
+        raise UserError("The config's job wrote no model. quantize() is for job=quantize.")
+    error = record.get("error", {})
+    return Result(
+        directory=folder,
+        model_path=folder / record["model"]["file"],
+        mae=error.get("mae"),
+        sqnr_db=error.get("worst_output_sqnr_db"),
+        top1=error.get("top1"),
+        cost=Cost(**record["cost"]),
+        layers=record.get("layers", {}),
+        record=record,
+        summary=summary(run),
+    )
+
+
+def launch(config: DictConfig, overrides: Sequence[str], directory: Path) -> Run:
+    """Run a config, and leave what Hydra would: the config, the overrides and a log.
+
+    The process's logging belongs to the caller, so the log is written directly.
+    """
+    write_text(directory / ".hydra" / "config.yaml", OmegaConf.to_yaml(config))
+    write_text(directory / ".hydra" / "overrides.yaml", OmegaConf.to_yaml(literal([*overrides])))
+    try:
+        run = execute(config, directory)
+    except UserError as error:
+        with suppress(OSError):
+            write_text(directory / f"{log.name}.log", f"error: {error}\n")
+        raise
+    times = [f"Stage {name}: {seconds} s" for name, seconds in run.record["stage_seconds"].items()]
+    run.write(f"{log.name}.log", "\n".join([*times, summary(run), ""]))
+    return run
+
+
+def _spelled(value: object) -> str:
+    """A value in the grammar of Hydra's overrides."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_spelled(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return f"[{','.join(map(_spelled, value))}]"
+    if isinstance(value, int | float | None):
+        return "null" if value is None else str(value)
+    return quoted(literal(str(value)))
+
+
+def _model_file(model: File | bytes, folder: Path) -> Path:
+    if isinstance(model, str | os.PathLike):
+        return Path(model)
+    path = folder / ("model.circle" if model[4:7] == b"CIR" else "model.tflite")
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(model)
+    return path
+
+
+def _data_file(samples: SampleSource | None, labels: ArrayLike | None, path: Path) -> Path | None:
+    if samples is None or isinstance(samples, str | os.PathLike):
+        if labels is not None:
+            raise UserError("Labels go with samples that are arrays. A file holds its own.")
+        return None if samples is None else Path(samples)
+    named = dict(samples) if isinstance(samples, Mapping) else {"input_0": samples}
+    named |= {} if labels is None else {"labels": labels}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        write_npz(path, {name: np.asarray(values) for name, values in named.items()})
+    except ValueError as error:
+        raise UserError(
+            "Give the samples as one array of numbers, sample axis first, or as a dict with one "
+            f"such array for each input. ({error})"
+        ) from error
+    return path

@@ -1,0 +1,1 @@
+"""The jobs that review configs and runs: check, diff, evaluate and reproduce."""

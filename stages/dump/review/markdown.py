@@ -1,0 +1,29 @@
+"""Markdown for a pull request, in which users' text stays text."""
+
+import re
+from collections.abc import Sequence
+
+# GitHub cuts a comment at 65,536 characters.
+MOST_ROWS = 100
+MOST_CHARACTERS = 300
+
+
+def code(text: str) -> str:
+    """As code, where no link, mention or tag is live. Safe inside a table."""
+    if len(text) > MOST_CHARACTERS:
+        half = MOST_CHARACTERS // 2
+        text = f"{text[:half]}...{text[-half:]}"
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if text.strip() and not re.search(r"[`|<>\\]", text):
+        return f"`{text}`"
+    escaped = re.sub(r"[^\w ]|_", lambda match: f"&#{ord(match[0])};", text)
+    return f"<code>{escaped}</code>"
+
+
+def section(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], empty: str) -> str:
+    """A table under a heading. The cells are Markdown already."""
+    table = [header, ["---"] * len(header), *rows[:MOST_ROWS]]
+    body = "\n".join(f"| {' | '.join(row)} |" for row in table) if rows else empty
+    if len(rows) > MOST_ROWS:
+        body += f"\n\nAnd {len(rows) - MOST_ROWS:,} more, which the diff's result.json lists."
+    return f"### {title}\n\n{body}\n"
