@@ -1,2 +1,3 @@
 _target_: stages.quantize.minmax.QuantizeWithMinMax
 algorithm: QuantizeWithMinMax
+selected: {QuantizeWithMinMax: true}

@@ -44,3 +44,7 @@ class QuantizeConfig(StageConfig):
     allow_float: bool = True
     guards: bool = True
     levels: list[Any] | None = "${solver.levels}"  # type: ignore[assignment]
+    selected: dict[str, bool] = field(default_factory=dict)
+    """Each option of the group adds its name, which shows when Hydra merged several."""
+    solver: Any = None
+    """The solver's keys, for the algorithms that refuse them."""

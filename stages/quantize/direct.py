@@ -1,0 +1,52 @@
+"""The stage of the six algorithms that need neither samples nor a solver."""
+
+from dataclasses import dataclass
+
+from pipeline.errors import UserError
+from pipeline.graph import Model
+from pipeline.plan.solution import Solution
+from pipeline.run import Run
+from pipeline.stage import Artifacts
+from pipeline.targets import Target
+from pipeline.targets.rule import LAYERS
+from stages.quantize.chain import STEPS, Chain
+from stages.solve.goal import BUDGET_KEYS, ERROR_KEYS
+
+
+@dataclass
+class Direct(Chain):
+    checks = needs = ("source", "model", "target")
+    makes = ("solution", "finish")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        solver = self.solver or {}
+        goals = [key for key in (*ERROR_KEYS, *BUDGET_KEYS) if solver.get(key) is not None]
+        if solver.get("searches") or goals:
+            raise UserError(
+                f"quantize={self.algorithm} has no precisions to choose, so it takes no "
+                f"{f'solver.{goals[0]}' if goals else 'solver but solver=none'}. "
+                "Solvers go with quantize=QuantizeWithMinMax; dump.min_sqnr_db sets a floor here."
+            )
+
+    def start(self, source: Model, model: Model) -> Model:
+        """A quantized model is edited as its file has it."""
+        if not STEPS[self.algorithm].takes_float:
+            return source
+        if self.guards:
+            return model
+        # ONE leaves a layer alone if its weights are integers already.
+        hybrids = {
+            op.layer: {index: op.sources[index]}
+            for op in source.operators
+            if op.code in LAYERS and op.sources[index := LAYERS[op.code].weights].is_quantized
+        }
+        layers = (op for op in model.operators if op.layer in hybrids and op.code in LAYERS)
+        return model.replacing({op: [op.with_inputs(hybrids[op.layer])] for op in layers})
+
+    def check(self, source: Model, model: Model, target: Target) -> None:
+        self.check_steps(self.start(source, model), target)
+
+    def run(self, run: Run, source: Model, model: Model, target: Target) -> Artifacts:
+        start, finish = self.start(source, model), self.finish(run, target)
+        return {"solution": Solution(), "finish": lambda _: finish(start)}
