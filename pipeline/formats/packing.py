@@ -1,8 +1,14 @@
-"""4-bit values: two to a byte, the first in the low nibble."""
+"""Constants as files hold them. 4-bit values go two to a byte, the first in the low nibble."""
 
 import numpy as np
 
-from pipeline.graph import Array, DType
+from pipeline.graph import Array, DType, Tensor
+
+
+def stored_bytes(tensor: Tensor) -> Array:
+    assert tensor.data is not None
+    flat = np.ascontiguousarray(tensor.data).reshape(-1).view(np.uint8)
+    return pack_nibbles(flat) if tensor.dtype in (DType.int4, DType.uint4) else flat
 
 
 def pack_nibbles(values: Array) -> Array:
@@ -15,6 +21,7 @@ def pack_nibbles(values: Array) -> Array:
 def unpack_nibbles(packed: Array, dtype: DType) -> Array:
     """Both values of each byte. The shift to the right extends a signed type's sign."""
     values = np.empty(2 * len(packed), dtype.numpy)
-    values[0::2] = (packed << 4).view(dtype.numpy) >> 4
-    values[1::2] = packed.view(dtype.numpy) >> 4
+    np.left_shift(packed.view(dtype.numpy), 4, out=values[0::2])
+    values[1::2] = packed.view(dtype.numpy)
+    values >>= 4
     return values

@@ -1,20 +1,19 @@
 """Reads `.circle` and `.tflite` files. Weights stay in the memory-mapped file."""
 
 import io
-import math
 import mmap
 import struct
-import zipfile
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.formats.integrity import check_model
-from pipeline.formats.packing import unpack_nibbles
+from pipeline.formats import limits
+from pipeline.formats.attachments import read_attachments
+from pipeline.formats.integrity import check_model, corrupt, pick
 from pipeline.formats.schema import (
     CIRCLE_FIELDS,
     EXTENDED_CODE,
@@ -23,185 +22,175 @@ from pipeline.formats.schema import (
     Schema,
     schema_of,
 )
-from pipeline.graph import Array, DType, Graph, Grid, Model, Operator, Options, Signature, Tensor
+from pipeline.formats.tables import children, strict
+from pipeline.formats.tensors import TensorReader, decoded, listed
+from pipeline.graph import Array, Graph, Model, Operator, Options, Signature, Tensor
 
 _LITERT_FIELDS = {circle: litert for litert, circle in CIRCLE_FIELDS.items()}
-_TENSOR_EXTRAS = ("isVariable", "sparsity", "hasRank", "variantTensors")
-_OPERATOR_EXTRAS = ("customOptions", "customOptionsFormat", "mutatingVariableInputs")
+# Metadata about operators or tensors by number, which would mislead once they are renumbered.
+_BY_NUMBER = (
+    "debug_metadata",
+    "model_control_dependencies",
+    "OfflineMemoryAllocation",
+    "ONE_execution_plan_table",
+    "ONE_op_table",
+)
 # What the generated code raises when an offset or a length points outside the file.
-_DAMAGE = (struct.error, IndexError, KeyError, TypeError, ValueError, OverflowError)
+_DAMAGE = (struct.error, IndexError, TypeError, ValueError, OverflowError)
 
 
 def read_model(path: Path) -> Model:
     try:
+        size = path.stat().st_size
+        if not path.is_file():
+            raise UserError("not a file. Give a .circle or .tflite file.")
+        if size < 8:
+            raise UserError(f"the file has {size} bytes, too few for a model. Export it again.")
+        limits.check_limit("the file's size", size, limits.MAX_FILE_BYTES)
         with path.open("rb") as file:
-            if path.stat().st_size < 8:
-                raise UserError("the file is too short to be a model.")
-            return parse_model(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return _parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), file)
     except OSError as error:
         raise UserError(f"Cannot read the model {path}: {error.strerror}.") from error
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
 
 
-def parse_model(content: bytes | mmap.mmap) -> Model:
+def parse_model(content: bytes) -> Model:
+    return _parse(content, io.BytesIO(content))
+
+
+def _parse(content: bytes | mmap.mmap, file: IO[bytes]) -> Model:
     found = next((f for f, mark in IDENTIFIERS.items() if content[4:8] == mark), None)
     if found is None:
+        if content[:23] == b"version https://git-lfs":
+            raise UserError("a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
         raise UserError(
             f"not a Circle or LiteRT model: bytes 4 to 7 are {content[4:8]!r}, not CIR0 or TFL3."
         )
     try:
-        model = _Reader(content, schema_of(found)).model()
+        model = _Reader(content, schema_of(found)).model(file)
     except _DAMAGE as error:
         raise UserError(f"the file is truncated or corrupt ({error}). Export it again.") from error
-    return _with_layer_names(check_model(model))
+    return check_model(model)
 
 
-def _text(raw: bytes | None) -> str:
-    return (raw or b"").decode(errors="replace")
-
-
-def _listed(values: Any) -> list[Any]:
-    return [] if values is None else np.asarray(values).tolist()
-
-
-def _pick(items: list[Any], index: int, what: str) -> Any:
-    if not 0 <= index < len(items):
-        raise UserError(f"the file is corrupt: {what} {index} is out of range (of {len(items)}).")
-    return items[index]
-
-
-def _extras(raw: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    found = {name: getattr(raw, name) for name in names}
-    return {name: v for name, v in found.items() if isinstance(v, np.ndarray) or v}
-
-
-def _with_layer_names(model: Model) -> Model:
-    """Name each layer after its first output; names that repeat get #1, #2 and so on."""
-    total = Counter(op.name for op in model.operators)
+def _layer_names(names: list[str]) -> Iterator[str]:
+    """Each layer is named after its first output; names that repeat get #1, #2 and so on."""
+    total = Counter(names)
     seen: Counter[str] = Counter()
-    named = {}
-    for op in model.operators:
-        seen[op.name] += 1
-        unique = op.name and total[op.name] == 1
-        named[op] = [replace(op, layer=op.name if unique else f"{op.name}#{seen[op.name]}")]
-    return model.replacing(named)
+    for name in names:
+        layer = name
+        while not layer or total[layer] > (layer == name):
+            seen[name] += 1
+            layer = f"{name}#{seen[name]}"
+        yield layer
 
 
 class _Reader:
     def __init__(self, content: bytes | mmap.mmap, schema: Schema) -> None:
         self.content, self.schema = content, schema
-        self.raw = schema.get("Model", "T").InitFromPackedBuf(content, 0)
-        self.buffers = [self.buffer(raw) for raw in self.raw.buffers or []]
-        self.constants: dict[tuple[object, ...], Array] = {}
+        self.root = root = strict(schema.get("Model").GetRootAs(content, 0))
+        limits.check_limit("the number of graphs", root.SubgraphsLength(), limits.MAX_GRAPHS)
+        self.graphs = list(children(root, "Subgraphs"))
+        for what, count, most in (
+            ("operators", sum(g.OperatorsLength() for g in self.graphs), limits.MAX_OPERATORS),
+            ("tensors", sum(g.TensorsLength() for g in self.graphs), limits.MAX_TENSORS),
+            ("buffers", root.BuffersLength(), limits.MAX_TENSORS),
+            ("operator codes", root.OperatorCodesLength(), limits.MAX_OPERATORS),
+            ("signatures", root.SignatureDefsLength(), limits.MAX_GRAPHS),
+        ):
+            limits.check_limit(f"the number of {what}", count, most)
+        self.buffers = [self.buffer(raw) for raw in children(root, "Buffers")]
+        self.codes = list(self.unpacked(root, "OperatorCodes", "OperatorCode"))
+        self.tensors = TensorReader(schema, self.buffers)
 
-    def model(self) -> Model:
-        raw = self.raw
-        if not raw.subgraphs:
-            raise UserError("the model has no graph.")
-        tensors = [[self.tensor(t) for t in graph.tensors or []] for graph in raw.subgraphs]
-        metadata = [(m.name, _pick(self.buffers, m.buffer, "buffer")) for m in raw.metadata or []]
+    def unpacked(self, parent: Any, field: str, table: str) -> Iterator[Any]:
+        return map(self.schema.get(table, "T").InitFromObj, children(parent, field))
+
+    def model(self, file: IO[bytes]) -> Model:
+        if not self.graphs:
+            raise corrupt("the model has no graph")
+        operators = [list(self.unpacked(g, "Operators", "Operator")) for g in self.graphs]
+        tables = list(map(self.tensor_table, self.graphs, operators))
+        first_outputs = [
+            "".join(pick(tensors, index, "tensor").name for index in listed(op.outputs)[:1])
+            for tensors, raws in zip(tables, operators, strict=True)
+            for op in raws
+        ]
+        layers = _layer_names(first_outputs)
+        graphs = tuple(
+            Graph(
+                tuple(pick(tensors, i, "tensor") for i in _side(raw, "Inputs")),
+                tuple(pick(tensors, i, "tensor") for i in _side(raw, "Outputs")),
+                tuple(self.operator(op, tensors, next(layers)) for op in raws),
+                decoded(raw.Name()),
+            )
+            for raw, tensors, raws in zip(self.graphs, tables, operators, strict=True)
+        )
+        metadata = [
+            (decoded(raw.Name()), bytes(pick(self.buffers, raw.Buffer(), "buffer")))
+            for raw in children(self.root, "Metadata")
+        ]
         return Model(
-            tuple(map(self.graph, raw.subgraphs, tensors)),
+            graphs,
             self.schema.format,
-            tuple(map(self.signature, raw.signatureDefs or [])),
-            _text(raw.description),
-            tuple((_text(name), b"" if data is None else bytes(data)) for name, data in metadata),
-            self.attachments(),
+            tuple(map(self.signature, children(self.root, "SignatureDefs"))),
+            decoded(self.root.Description()),
+            tuple(entry for entry in metadata if entry[0] not in _BY_NUMBER),
+            read_attachments(file, expected="TFLITE_METADATA" in dict(metadata)),
         )
 
-    def buffer(self, raw: Any) -> Array | None:
-        if raw.offset > 1:
-            return np.frombuffer(self.content, np.uint8, raw.size, raw.offset)
-        data: Array | None = raw.data
-        return data if data is not None and len(data) else None
+    def stored(self, offset: int, size: int) -> Array:
+        """Bytes kept past the FlatBuffer, as files over 2 GB do."""
+        return np.frombuffer(self.content, np.uint8, size, offset)
 
-    def attachments(self) -> tuple[tuple[str, bytes], ...]:
-        if b"PK\x05\x06" not in self.content[-(2**16 + 22) :]:
-            return ()
-        try:
-            with zipfile.ZipFile(io.BytesIO(self.content)) as archive:
-                return tuple((name, archive.read(name)) for name in archive.namelist())
-        except zipfile.BadZipFile:
-            return ()  # The weights held the archive's mark by chance.
+    def buffer(self, raw: Any) -> Array:
+        if raw.Offset() > 1:
+            return self.stored(raw.Offset(), raw.Size())
+        return np.empty(0, np.uint8) if raw.DataIsNone() else raw.DataAsNumpy()
+
+    def tensor_table(self, graph: Any, operators: list[Any]) -> list[Tensor]:
+        made = {*_side(graph, "Inputs"), *(i for op in operators for i in listed(op.outputs))}
+        raws = enumerate(self.unpacked(graph, "Tensors", "Tensor"))
+        return [self.tensors.read(raw, computed=index in made) for index, raw in raws]
 
     def signature(self, raw: Any) -> Signature:
-        graph = _pick(self.raw.subgraphs, raw.subgraphIndex, "subgraph")
-        inputs, outputs = (
-            {_text(entry.name): _listed(side).index(entry.tensorIndex) for entry in entries or []}
-            for entries, side in ((raw.inputs, graph.inputs), (raw.outputs, graph.outputs))
-        )
-        return Signature(_text(raw.signatureKey), raw.subgraphIndex, inputs, outputs)
+        key, graph = decoded(raw.SignatureKey()), pick(self.graphs, raw.SubgraphIndex(), "subgraph")
+        sides = []
+        for side in ("Inputs", "Outputs"):
+            places = {index: at for at, index in reversed(list(enumerate(_side(graph, side))))}
+            named = {decoded(entry.Name()): entry.TensorIndex() for entry in children(raw, side)}
+            if not places.keys() >= set(named.values()):
+                raise corrupt(f"signature {key!r} names {side.lower()} that its graph lacks")
+            sides.append({name: places[index] for name, index in named.items()})
+        return Signature(key, raw.SubgraphIndex(), *sides)
 
-    def graph(self, raw: Any, tensors: list[Tensor]) -> Graph:
-        return Graph(
-            tuple(_pick(tensors, i, "tensor") for i in _listed(raw.inputs)),
-            tuple(_pick(tensors, i, "tensor") for i in _listed(raw.outputs)),
-            tuple(self.operator(op, tensors) for op in raw.operators or []),
-            _text(raw.name),
-        )
-
-    def tensor(self, raw: Any) -> Tensor:
-        name, shape = _text(raw.name), tuple(_listed(raw.shape))
-        dtype = self.schema.dtypes.get(raw.type, DType.other)
-        extra = _extras(raw, _TENSOR_EXTRAS)
-        if dtype is DType.other:
-            extra["type"] = self.schema.type_names[raw.type]
-        grid = recorded = None
-        if params := raw.quantization:
-            if params.details is not None:
-                raise UserError(f"tensor {name!r} is block-quantized. Give the float model.")
-            if _listed(params.scale):
-                zeros = _listed(params.zeroPoint) or 0
-                grid = Grid.of(dtype, params.scale, zeros, params.quantizedDimension)
-            if _listed(params.min) and _listed(params.max):
-                recorded = params.min, params.max
-        stored = _pick(self.buffers, raw.buffer, "buffer") if raw.buffer else None
-        key = raw.buffer, dtype, shape, raw.sparsity is None
-        if stored is not None and key not in self.constants:
-            self.constants[key] = self.constant(raw, stored, dtype, shape)
-        data = self.constants.get(key)
-        signature = tuple(_listed(raw.shapeSignature)) or None
-        return Tensor(name, dtype, shape, data, grid, recorded, signature, extra)
-
-    def constant(self, raw: Any, stored: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
-        if dtype is DType.other:
-            return stored
-        if raw.sparsity is not None:
-            return stored.view(dtype.numpy)
-        count = math.prod(shape)
-        needed = (count * dtype.bits + 7) // 8
-        if needed != len(stored):
-            raise UserError(
-                f"the file is corrupt: tensor {_text(raw.name)!r} is {dtype} {list(shape)}, "
-                f"which takes {needed} bytes, but its buffer has {len(stored)}."
-            )
-        if dtype.bits == 4:
-            return unpack_nibbles(stored, dtype)[:count].reshape(shape)
-        return stored.view(dtype.numpy).reshape(shape)
-
-    def operator(self, raw: Any, tensors: list[Tensor]) -> Operator:
-        entry = _pick(self.raw.operatorCodes or [], raw.opcodeIndex, "operator code")
+    def operator(self, raw: Any, tensors: list[Tensor], layer: str) -> Operator:
+        entry = pick(self.codes, raw.opcodeIndex, "operator code")
         short = entry.deprecatedBuiltinCode
         number = entry.builtinCode if short in (0, EXTENDED_CODE) else short
         if number not in self.schema.code_names:
-            raise UserError(f"operator code {number} is not in the schema.")
+            raise corrupt(f"operator code {number} is not in the schema")
         code = self.schema.code_names[number]
-        extra = _extras(raw, _OPERATOR_EXTRAS)
+        extra = {
+            name: value
+            for name in ("customOptions", "mutatingVariableInputs")
+            if (value := getattr(raw, name)) is not None and len(value)
+        }
         if raw.largeCustomOptionsOffset > 1:
-            extra["customOptions"] = np.frombuffer(
-                self.content, np.uint8, raw.largeCustomOptionsSize, raw.largeCustomOptionsOffset
-            )
-        if inner := _listed(raw.intermediates):
-            extra["intermediates"] = [_pick(tensors, i, "tensor") for i in inner]
+            place = raw.largeCustomOptionsOffset, raw.largeCustomOptionsSize
+            extra["customOptions"] = self.stored(*place)
+        if inner := listed(raw.intermediates):
+            extra["intermediates"] = [pick(tensors, i, "tensor") for i in inner]
         return Operator(
             code,
-            tuple(None if i == -1 else _pick(tensors, i, "tensor") for i in _listed(raw.inputs)),
-            tuple(_pick(tensors, i, "tensor") for i in _listed(raw.outputs)),
+            tuple(None if i == -1 else pick(tensors, i, "tensor") for i in listed(raw.inputs)),
+            tuple(pick(tensors, i, "tensor") for i in listed(raw.outputs)),
             self.options(raw.builtinOptions or raw.builtinOptions2),
-            version=entry.version,
-            custom_code=_text(entry.customCode) if code == "CUSTOM" else None,
-            extra=extra,
+            layer,
+            entry.version,
+            decoded(entry.customCode) if code == "CUSTOM" else None,
+            extra,
         )
 
     def options(self, raw: Any) -> Options | None:
@@ -211,3 +200,8 @@ class _Reader:
         for key in TYPE_FIELDS & fields.keys():
             fields[key] = self.schema.dtypes.get(fields[key], fields[key])
         return Options(type(raw).__name__.removesuffix("T"), fields)
+
+
+def _side(graph: Any, side: str) -> list[int]:
+    """The indices of a graph's Inputs or Outputs."""
+    return [] if getattr(graph, f"{side}IsNone")() else listed(getattr(graph, f"{side}AsNumpy")())

@@ -13,6 +13,8 @@ CIRCLE_FIELDS = {"adjX": "adjointLhs", "adjY": "adjointRhs"}
 TYPE_FIELDS = {"inDataType", "outDataType", "quantizedBiasType", "outType"}
 # Operator codes from here on do not fit the schemas' older one-byte field.
 EXTENDED_CODE = 127
+# Circle's CompressionType.
+HUFFMAN = 1
 
 
 class Schema:
@@ -23,14 +25,16 @@ class Schema:
             if file_format is Format.circle
             else "ai_edge_litert.schema_py_generated"
         )
+        self.get = cache(self._find)
         self.codes = self._enum("BuiltinOperator")
         self.code_names = {number: name for name, number in self.codes.items()}
+        self.type_numbers = self._enum("TensorType")
         self.types = {
             DType[name]: number
-            for name, number in self._enum("TensorType").items()
+            for name, number in self.type_numbers.items()
             if name.lower() in DType.__members__
         }
-        self.type_names = {number: name for name, number in self._enum("TensorType").items()}
+        self.type_names = {number: name for name, number in self.type_numbers.items()}
         self.dtypes = {number: dtype for dtype, number in self.types.items()}
         self.options = self._enum("BuiltinOptions")
         self.options2 = self._enum("BuiltinOptions2")
@@ -38,7 +42,7 @@ class Schema:
     def _enum(self, name: str) -> dict[str, int]:
         return {key: value for key, value in vars(self.get(name)).items() if key[0] != "_"}
 
-    def get(self, table: str, suffix: str = "") -> Any:
+    def _find(self, table: str, suffix: str = "") -> Any:
         """A generated class or function, such as `get("Tensor", "T")`."""
         home = getattr(self._module, table) if self.format is Format.circle else self._module
         return getattr(home, table + suffix)

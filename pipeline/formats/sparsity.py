@@ -5,21 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import UserError
 from pipeline.graph import Array, Tensor
 
 _CSR = 1
-
-
-def positions(tensor: Tensor) -> Array:
-    """Where each stored value of a sparse constant lies in the flattened dense one."""
-    assert tensor.data is not None
-    try:
-        return _positions(tensor.extra["sparsity"], tensor.shape, tensor.data.size)
-    except ValueError as error:
-        raise UserError(
-            f"the file is corrupt: sparse tensor {tensor.name!r} has {error}. Export it again."
-        ) from error
 
 
 def densify(tensor: Tensor) -> Array:
@@ -46,7 +34,10 @@ def _vectors(level: Any) -> list[Array]:
     return [_integers(v and v.values) for v in (level.arraySegments, level.arrayIndices)]
 
 
-def _positions(layout: Any, shape: tuple[int, ...], stored: int) -> Array:
+def positions(tensor: Tensor) -> Array:
+    """Where each stored value lies in the flattened dense tensor. ValueError names a fault."""
+    assert tensor.data is not None
+    layout, shape, stored = tensor.extra["sparsity"], tensor.shape, tensor.data.size
     order, blocked = (_integers(v).tolist() for v in (layout.traversalOrder, layout.blockMap))
     levels, rank = layout.dimMetadata or [], len(shape)
     if sorted(order) != list(range(rank + len(blocked))) or len(levels) != len(order):

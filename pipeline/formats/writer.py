@@ -1,25 +1,26 @@
 """Writes `.circle` and `.tflite` files without copying the weights."""
 
 import struct
-import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import flatbuffers
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.formats.packing import pack_nibbles
+from pipeline.formats.attachments import append_attachments, attachments_size
+from pipeline.formats.packing import stored_bytes
 from pipeline.formats.schema import (
     CIRCLE_FIELDS,
     EXTENDED_CODE,
+    HUFFMAN,
     IDENTIFIERS,
     TYPE_FIELDS,
     schema_of,
 )
-from pipeline.graph import Array, DType, Format, Graph, Model, Operator, Signature, Tensor
+from pipeline.formats.tables import TableBuilder
+from pipeline.graph import Array, DType, Format, Graph, Model, Operator, Options, Signature, Tensor
 
 ALIGNMENT = 16
 # A FlatBuffer ends at 2 GB. Past this many bytes of weights, buffers are stored by file offset.
@@ -28,178 +29,233 @@ INLINE_LIMIT = 2**31 - 2**26
 
 def write_model(model: Model, path: Path) -> None:
     with path.open("wb") as file:
-        file.writelines(_Writer(model).chunks())
-    if model.attachments:
-        with zipfile.ZipFile(path, "a") as archive:
-            for name, content in model.attachments:
-                archive.writestr(zipfile.ZipInfo(name), content)
+        file.writelines(_chunks(model))
+        append_attachments(file, model.attachments)
 
 
 def serialize(model: Model) -> bytes:
     """The model's file, less its attachments."""
-    return b"".join(_Writer(model).chunks())
+    return b"".join(_chunks(model))
 
 
 def file_size(model: Model) -> int:
     """The size of what `write_model` writes."""
-    archive = sum(76 + 2 * len(name.encode()) + len(data) for name, data in model.attachments)
-    return sum(map(len, _Writer(model).chunks())) + (archive and archive + 22)
+    return sum(map(len, _chunks(model))) + attachments_size(model.attachments)
 
 
-class _Inline:
-    """A Buffer table whose vector lies `distance` bytes past the end of the built tables."""
+def _chunks(model: Model) -> Iterator[bytes | memoryview]:
+    """The tables, then each buffer: aligned, and after its length."""
+    buffers = _Buffers()
+    tables = _Tables(model, buffers).finish()
+    # Offsets count from the file's start, so they must wait for the size of the tables.
+    yield tables if buffers.inline else _Tables(model, buffers).finish(len(tables))
+    end = 0
+    for start, content in zip(buffers.starts, buffers.contents, strict=True):
+        yield bytes(start - 4 - end) + struct.pack("<I", len(content) % 2**32)
+        yield content.data
+        end = start + len(content)
+    # XNNPACK may read a little past the end of a buffer.
+    yield bytes(ALIGNMENT + -end % ALIGNMENT)
 
-    def __init__(self, writer: "_Writer", distance: int) -> None:
-        self.schema, self.distance = writer.schema, distance
 
-    def Pack(self, builder: Any) -> Any:
-        self.schema.get("Buffer", "Start")(builder)
-        # The builder measures from its end backwards, so what follows it is negative.
-        self.schema.get("Buffer", "AddData")(builder, -self.distance)
-        return self.schema.get("Buffer", "End")(builder)
+class _Buffers:
+    """The bytes that follow the tables. Equal constants share them."""
 
-
-class _Writer:
-    def __init__(self, model: Model) -> None:
-        self.model, self.schema = model, schema_of(model.format)
+    def __init__(self) -> None:
         self.contents: list[Array] = []
-        self.alike: dict[tuple[int, int], list[int]] = {}
-        self.codes: dict[tuple[str, str | None, int], int] = {}
+        self.starts: list[int] = []
+        self.end = 0
+        self.known: dict[tuple[int, ...], int] = {}
 
-    def chunks(self) -> Iterator[bytes | memoryview]:
-        """The tables, then each buffer: aligned, and after its length."""
-        model, new = self.model, self.schema.new
-        root = new("Model", description=model.description or None)
-        root.version = 3 if model.format is Format.tflite else 0
-        root.subgraphs = [self.graph(graph) for graph in model.graphs]
-        root.operatorCodes = [self.code(*key) for key in self.codes]
-        root.signatureDefs = [self.signature(s, root) for s in model.signatures] or None
-        root.metadata = [
-            new("Metadata", name=name, buffer=self.buffer(np.frombuffer(data, np.uint8)))
-            for name, data in model.metadata
-        ] or None
-        starts, end = [], 0
-        for content in self.contents:
-            starts.append(end + 4 + -(end + 4) % ALIGNMENT)
-            end = starts[-1] + len(content)
-        if end < INLINE_LIMIT:
-            yield self.tables(root, [_Inline(self, start - 4) for start in starts])
-        else:
-            stored = [
-                new("Buffer", offset=start, size=len(content))
-                for start, content in zip(starts, self.contents, strict=True)
-            ]
-            shift = len(self.tables(root, stored))
-            for buffer in stored:
-                buffer.offset += shift
-            yield self.tables(root, stored)
-        end = 0
-        for start, content in zip(starts, self.contents, strict=True):
-            yield bytes(start - 4 - end) + struct.pack("<I", len(content) % 2**32)
-            yield content.data
-            end = start + len(content)
-        # XNNPACK may read a little past the end of a buffer.
-        yield bytes(ALIGNMENT + -end % ALIGNMENT)
+    @property
+    def inline(self) -> bool:
+        return self.end < INLINE_LIMIT
 
-    def tables(self, root: Any, buffers: list[Any]) -> bytes:
-        root.buffers = [self.schema.new("Buffer"), *buffers]
-        builder = flatbuffers.Builder(1 << 16)
-        builder.Prep(ALIGNMENT, 0)
-        builder.Finish(root.Pack(builder), IDENTIFIERS[self.model.format])
-        return bytes(builder.Output())
-
-    def buffer(self, values: Array) -> int:
-        """The index of a buffer with these bytes; equal constants share one."""
-        content = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    def index(self, content: Array) -> int | None:
         if not len(content):
-            return 0
-        glance = zlib.crc32(content[:: 1 + len(content) // 256].tobytes())
-        candidates = self.alike.setdefault((len(content), glance), [])
-        for index in candidates:
-            if np.array_equal(self.contents[index - 1], content):
+            return None
+        # A few bytes tell most contents apart; the rest are hashed whole.
+        key: tuple[int, ...] = len(content), hash(content[:: len(content) // 256 | 1].tobytes())
+        while index := self.known.get(key):
+            if _same(self.contents[index - 1], content):
                 return index
+            key = *key, zlib.crc32(content.data)
         self.contents.append(content)
-        candidates.append(len(self.contents))
+        self.starts.append(self.end + 4 + -(self.end + 4) % ALIGNMENT)
+        self.end = self.starts[-1] + len(content)
+        self.known[key] = len(self.contents)
         return len(self.contents)
+
+
+def _same(a: Array, b: Array, step: int = 2**20) -> bool:
+    pieces = (slice(start, start + step) for start in range(0, len(a), step))
+    return all(a[piece].tobytes() == b[piece].tobytes() for piece in pieces)
+
+
+class _Tables:
+    def __init__(self, model: Model, buffers: _Buffers) -> None:
+        self.model, self.buffers, self.schema = model, buffers, schema_of(model.format)
+        self.b = TableBuilder(self.schema)
+        self.b.Prep(ALIGNMENT, 0)
+        self.codes: dict[tuple[str, str | None, int], int] = {}
+        self.indices: list[dict[Tensor, int]] = []
+        # Few shapes and options differ, and tables may share them.
+        self.shapes: dict[tuple[int, ...] | None, int] = {}
+        self.option_fields: dict[tuple[object, ...], dict[str, int]] = {}
+
+    def finish(self, own_size: int = 0) -> bytes:
+        model, b = self.model, self.b
+        graphs = [self.graph(graph) for graph in model.graphs]
+        metadata = [
+            b.table("Metadata", Name=b.CreateString(name), Buffer=self.buffers.index(content))
+            for name, data in model.metadata
+            for content in [np.frombuffer(data, np.uint8)]
+        ]
+        signatures = [self.signature(signature) for signature in model.signatures]
+        stored = [
+            # The builder measures from its end backwards, so what follows it is negative.
+            b.table("Buffer", Data=4 - start)
+            if self.buffers.inline
+            else b.table("Buffer", Offset=own_size + start, Size=len(content))
+            for start, content in zip(self.buffers.starts, self.buffers.contents, strict=True)
+        ]
+        root = b.table(
+            "Model",
+            Version=3 if model.format is Format.tflite else 0,
+            OperatorCodes=b.tables([self.code(*key) for key in self.codes]),
+            Subgraphs=b.tables(graphs),
+            Description=b.text(model.description),
+            Buffers=b.tables([b.table("Buffer"), *stored]),
+            Metadata=b.tables(metadata) if metadata else None,
+            SignatureDefs=b.tables(signatures) if signatures else None,
+        )
+        b.Finish(root, IDENTIFIERS[model.format])
+        return bytes(b.Output())
+
+    def cannot_hold(self, what: str) -> UserError:
+        return UserError(f"A {self.model.format.value} file cannot hold {what}.")
 
     def code(self, code: str, custom_code: str | None, version: int) -> Any:
         if code not in self.schema.codes:
-            raise UserError(f"A {self.model.format.value} file cannot hold the operator {code}.")
+            raise self.cannot_hold(f"the operator {code}")
         number = self.schema.codes[code]
-        return self.schema.new(
+        return self.b.table(
             "OperatorCode",
-            builtinCode=number,
-            deprecatedBuiltinCode=min(number, EXTENDED_CODE),
-            customCode=custom_code,
-            version=version,
+            DeprecatedBuiltinCode=min(number, EXTENDED_CODE),
+            CustomCode=self.b.text(custom_code),
+            Version=version,
+            BuiltinCode=number,
         )
 
-    def signature(self, signature: Signature, root: Any) -> Any:
-        graph = root.subgraphs[signature.graph]
-        inputs, outputs = (
-            [self.schema.new("TensorMap", name=n, tensorIndex=side[at]) for n, at in named.items()]
-            for named, side in (
-                (signature.inputs, graph.inputs),
-                (signature.outputs, graph.outputs),
-            )
-        )
-        return self.schema.new(
+    def signature(self, signature: Signature) -> Any:
+        b, graph, index = self.b, self.model.graphs[signature.graph], self.indices[signature.graph]
+
+        def side(named: Any, tensors: tuple[Tensor, ...]) -> Any:
+            entries = [(b.CreateString(name), index[tensors[at]]) for name, at in named.items()]
+            return b.tables([b.table("TensorMap", Name=n, TensorIndex=i) for n, i in entries])
+
+        return b.table(
             "SignatureDef",
-            signatureKey=signature.key,
-            subgraphIndex=signature.graph,
-            inputs=inputs,
-            outputs=outputs,
+            Inputs=side(signature.inputs, graph.inputs),
+            Outputs=side(signature.outputs, graph.outputs),
+            SignatureKey=b.CreateString(signature.key),
+            SubgraphIndex=signature.graph,
         )
 
     def graph(self, graph: Graph) -> Any:
+        b = self.b
         inner = [t for op in graph.operators for t in op.extra.get("intermediates", ())]
         index = {tensor: i for i, tensor in enumerate(dict.fromkeys(graph.tensors + inner))}
-        return self.schema.new(
+        self.indices.append(index)
+        return b.table(
             "SubGraph",
-            name=graph.name or None,
-            tensors=[self.tensor(tensor) for tensor in index],
-            inputs=[index[tensor] for tensor in graph.inputs],
-            outputs=[index[tensor] for tensor in graph.outputs],
-            operators=[self.operator(op, index) for op in graph.operators],
+            Tensors=b.tables([self.tensor(tensor) for tensor in index]),
+            Inputs=b.numbers([index[tensor] for tensor in graph.inputs]),
+            Outputs=b.numbers([index[tensor] for tensor in graph.outputs]),
+            Operators=b.tables([self.operator(op, index) for op in graph.operators]),
+            Name=b.text(graph.name),
         )
 
+    def shape(self, sizes: tuple[int, ...] | None) -> Any:
+        if sizes not in self.shapes:
+            self.shapes[sizes] = self.b.numbers(sizes)
+        return self.shapes[sizes]
+
     def tensor(self, tensor: Tensor) -> Any:
-        raw = self.schema.new("Tensor", **tensor.extra)
-        raw.name, raw.shape = tensor.name or None, tensor.shape
-        raw.shapeSignature = tensor.shape_signature
-        stored = tensor.extra.get("type", tensor.dtype.name.upper())
-        raw.type = getattr(self.schema.get("TensorType"), stored, None)
-        if raw.type is None:
-            raise UserError(f"A {self.model.format.value} file cannot hold {stored} tensors.")
-        if tensor.data is not None:
-            packed = tensor.dtype.bits == 4
-            raw.buffer = self.buffer(pack_nibbles(tensor.data) if packed else tensor.data)
+        b, extra = self.b, tensor.extra
+        kind = extra["type"] if tensor.dtype is DType.other else tensor.dtype.name.upper()
+        if kind not in self.schema.type_numbers:
+            raise self.cannot_hold(f"{kind} tensors")
+        fields: dict[str, Any] = {}
+        if "huffman" in extra:
+            fields = {"Buffer": self.buffers.index(extra["huffman"]), "CompressionType": HUFFMAN}
+        elif tensor.is_constant:
+            fields = {"Buffer": self.buffers.index(stored_bytes(tensor))}
         if tensor.grid or tensor.recorded:
-            raw.quantization = params = self.schema.new("QuantizationParameters")
-            if grid := tensor.grid:
-                params.scale, params.zeroPoint = grid.scale, grid.zero_point
-                params.quantizedDimension = grid.axis
-            if tensor.recorded:
-                params.min, params.max = (np.asarray(x, np.float32) for x in tensor.recorded)
-        return raw
+            fields["Quantization"] = self.quantization(tensor)
+        if extra:
+            variants = [variant.Pack(b) for variant in extra.get("variantTensors", ())]
+            fields |= {
+                "Sparsity": extra["sparsity"].Pack(b) if tensor.is_sparse else None,
+                "VariantTensors": b.tables(variants) if variants else None,
+                "IsVariable": extra.get("isVariable"),
+                "HasRank": extra.get("hasRank"),
+            }
+        return b.table(
+            "Tensor",
+            Shape=self.shape(tensor.shape),
+            ShapeSignature=self.shape(tensor.shape_signature),
+            Name=b.text(tensor.name),
+            **fields,
+            Type=self.schema.type_numbers[kind] or None,
+        )
+
+    def quantization(self, tensor: Tensor) -> Any:
+        b, grid, (low, high) = self.b, tensor.grid, tensor.recorded or (None, None)
+        return b.table(
+            "QuantizationParameters",
+            Min=b.numbers(low, "<f4"),
+            Max=b.numbers(high, "<f4"),
+            Scale=b.numbers(grid and grid.scale, "<f4"),
+            ZeroPoint=b.numbers(grid and grid.zero_point, "<i8"),
+            QuantizedDimension=grid and grid.axis,
+        )
 
     def operator(self, op: Operator, index: dict[Tensor, int]) -> Any:
-        raw = self.schema.new("Operator", **op.extra)
+        b, extra = self.b, op.extra
+        fields = self.options(op.options) if op.options else {}
+        if extra:
+            inner = [index[tensor] for tensor in extra.get("intermediates", ())]
+            fields = {
+                "CustomOptions": b.numbers(extra.get("customOptions"), "u1"),
+                "MutatingVariableInputs": b.numbers(extra.get("mutatingVariableInputs"), "?"),
+                "Intermediates": b.numbers(inner or None),
+                **fields,
+            }
         key = op.code, op.custom_code, op.version
-        raw.opcodeIndex = self.codes.setdefault(key, len(self.codes))
-        raw.inputs = [-1 if tensor is None else index[tensor] for tensor in op.inputs]
-        raw.outputs = [index[tensor] for tensor in op.outputs]
-        raw.intermediates = raw.intermediates and [index[tensor] for tensor in raw.intermediates]
-        if op.options:
-            table, fields = op.options.table, dict(op.options.fields)
+        return b.table(
+            "Operator",
+            OpcodeIndex=self.codes.setdefault(key, len(self.codes)),
+            Inputs=b.numbers([-1 if tensor is None else index[tensor] for tensor in op.inputs]),
+            Outputs=b.numbers([index[tensor] for tensor in op.outputs]),
+            **fields,
+        )
+
+    def options(self, options: Options) -> dict[str, int]:
+        """The operator's fields that hold these options."""
+        schema, table, fields = self.schema, options.table, dict(options.fields)
+        values = (tuple(v) if isinstance(v, list | np.ndarray) else v for v in fields.values())
+        key = table, *fields, *values
+        if key not in self.option_fields:
             for name in TYPE_FIELDS & fields.keys():
-                if isinstance(fields[name], DType):
-                    fields[name] = self.schema.types[fields[name]]
+                fields[name] = schema.types.get(fields[name], fields[name])
             fields |= {circle: fields[n] for n, circle in CIRCLE_FIELDS.items() if n in fields}
-            if table in self.schema.options:
-                raw.builtinOptionsType = self.schema.options[table]
-                raw.builtinOptions = self.schema.new(table, **fields)
-            elif table in self.schema.options2:
-                raw.builtinOptions2Type = self.schema.options2[table]
-                raw.builtinOptions2 = self.schema.new(table, **fields)
-        return raw
+            slot, number = "BuiltinOptions", schema.options.get(table)
+            if number is None:
+                slot, number = "BuiltinOptions2", schema.options2.get(table)
+            if number is None:
+                self.option_fields[key] = {}
+            else:
+                packed = schema.new(table, **fields).Pack(self.b)
+                self.option_fields[key] = {slot: packed, f"{slot}Type": number}
+        return self.option_fields[key]

@@ -1,0 +1,41 @@
+"""Writes the result once more with Huffman-coded weights, for `dump.enable_huffman_code`."""
+
+from pipeline.errors import UserError
+from pipeline.files import replacing
+from pipeline.formats.huffman import compressible, with_streams
+from pipeline.formats.packing import stored_bytes
+from pipeline.formats.writer import write_model
+from pipeline.graph import Format
+from pipeline.targets import Target
+from stages.dump.written import Written
+
+NAME = "huffman.circle"
+
+
+def check(target: Target) -> None:
+    if target.format is not Format.circle:
+        raise UserError(
+            f"dump.enable_huffman_code needs a Circle file, and target={target.name} writes "
+            f"{target.format.value}, which has no compressed tensors. Set target=circle, or drop "
+            "the key."
+        )
+
+
+def write(written: Written) -> None:
+    check(written.target)
+    run, streams = written.run, compressible(written.result)
+    with replacing(run.directory / NAME) as partial:
+        write_model(with_streams(written.result, streams), partial)
+        size = partial.stat().st_size
+    distinct = {id(stream): tensor for tensor, stream in streams.items()}.values()
+    run.record["huffman"] = {
+        "file": NAME,
+        "bytes": size,
+        "tensors": len(streams),
+        "plain_tensor_bytes": sum(len(stored_bytes(tensor)) for tensor in distinct),
+        "coded_tensor_bytes": sum(len(streams[tensor]) for tensor in distinct),
+    }
+    run.note(
+        f"{NAME} ({size:,} bytes) is for storage and transfer: ONE's tools cannot decode it, "
+        "so deploy the plain model."
+    )
