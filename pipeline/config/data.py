@@ -1,13 +1,59 @@
 """The `data` group."""
 
 from dataclasses import dataclass
+from enum import auto
+from typing import Any
 
+from pipeline.choice import Choice
 from pipeline.config.base import StageConfig
+
+
+class DataFormat(Choice):
+    """Names with one value are ONE's spellings of one format."""
+
+    auto = 0
+    npz = 1
+    npy = 2
+    images = 3
+    h5 = 4
+    hdf5 = 4
+    list = 5
+    filelist = 5
+    dir = 6
+    directory = 6
+    callable = 7
+    random = 8
+
+
+class Interpolation(Choice):
+    nearest = auto()
+    bilinear = auto()
+    bicubic = auto()
+    lanczos = auto()
+
+
+class ChannelOrder(Choice):
+    rgb = auto()
+    bgr = auto()
 
 
 @dataclass
 class DataConfig(StageConfig):
     path: str | None = "${model.data}"
+    format: DataFormat = DataFormat.auto
+    labels_file: str | None = None
+    count: int | None = None
+    """The most samples to take from `path`, or the number of random ones."""
     validation_path: str | None = None
+    validation_format: DataFormat = DataFormat.auto
+    validation_labels_file: str | None = None
     holdout: float = 0.2
     seed: int = "${seed}"  # type: ignore[assignment]
+
+    # For images: value = (pixel * scale - mean) / std.
+    resize: Any = None
+    interpolation: Interpolation = Interpolation.bilinear
+    channel_order: ChannelOrder = ChannelOrder.rgb
+    scale: Any = None
+    mean: Any = None
+    std: Any = None

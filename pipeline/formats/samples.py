@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import overload
 
+import numpy as np
+
 from pipeline.graph import Array
 
 Sample = list[Array]
@@ -15,7 +17,9 @@ class Samples(Sequence[Sample]):
     read: Callable[[int], Sample]
     indices: Sequence[int]
     """Which samples of the source these are."""
-    all_labels: Array | None = None
+    all_labels: Array | Sequence[Array] | None = None
+    digest: str | None = None
+    """A hash of the source's content, where no file holds it."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -30,7 +34,7 @@ class Samples(Sequence[Sample]):
         return self.read(self.indices[index])
 
     def label(self, index: int) -> Array | None:
-        return None if self.all_labels is None else self.all_labels[self.indices[index], ...]
+        return None if self.all_labels is None else np.asarray(self.all_labels[self.indices[index]])
 
     def picked(self, positions: Sequence[int]) -> "Samples":
         return replace(self, indices=[self.indices[at] for at in positions])

@@ -4,9 +4,13 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.config import DataConfig
+from pipeline.config.data import DataConfig, DataFormat
 from pipeline.errors import UserError
-from pipeline.formats.datasets import open_samples
+from pipeline.formats.datasets.inputs import Inputs
+from pipeline.formats.datasets.memory import open_noise
+from pipeline.formats.datasets.opening import Request, open_source
+from pipeline.formats.datasets.preprocessing import Preprocessing
+from pipeline.formats.datasets.source import samples_of
 from pipeline.formats.samples import Data, Samples
 from pipeline.graph import Model
 from pipeline.run import Run
@@ -16,22 +20,34 @@ from pipeline.stage import Artifacts, Stage
 FEWEST_TO_SPLIT = 10
 # More held-back samples than this add time, and little certainty.
 MOST_HELD_BACK = 500
+RANDOM_SAMPLES = 64
+IMAGE_KEYS = "resize", "scale", "mean", "std"
 
 
 @dataclass
 class LoadData(DataConfig, Stage):
     needs = ("model",)
     makes = ("data",)
-    unkeyed = ("path", "validation_path")
+    unkeyed = ("path", "labels_file", "validation_path", "validation_labels_file")
 
     def check(self) -> None:
         if not 0 <= self.holdout < 1:
             raise UserError(f"data.holdout is {self.holdout}. Give a share from 0 to below 1.")
+        if self.count is not None and self.count < 1:
+            raise UserError(f"data.count is {self.count}. Give at least 1, or null for all.")
+        if self.format is DataFormat.random and self.path is not None:
+            raise UserError("Noise takes no data.path. Use data=random, or give a path alone.")
+        Preprocessing.of(self)
 
     def run(self, run: Run, model: Model) -> Artifacts:
-        samples = self.open(run, "path", model)
-        validation = self.open(run, "validation_path", model)
         record = run.record["data"] = {}
+        samples, validation = self.open(run, "", model), self.open(run, "validation_", model)
+        unused = [key for key in IMAGE_KEYS if getattr(self, key) is not None]
+        if unused and samples and DataFormat.images.name not in record.values():
+            raise UserError(
+                f"data.{unused[0]} applies only to a folder of images, and arrays are taken as "
+                "they are. Remove the key, and preprocess the arrays before saving them."
+            )
         if samples and not validation and self.holdout and len(samples) >= FEWEST_TO_SPLIT:
             count = min(max(int(self.holdout * len(samples)), 1), MOST_HELD_BACK)
             order = random.Random(self.seed).sample(range(len(samples)), len(samples))
@@ -42,10 +58,30 @@ class LoadData(DataConfig, Stage):
         record["validation_samples"] = len(validation or ())
         return {"data": Data(samples, validation)}
 
-    def open(self, run: Run, key: str, model: Model) -> Samples | None:
-        if (text := getattr(self, key)) is None:
+    def open(self, run: Run, prefix: str, model: Model) -> Samples | None:
+        """The data set whose keys start with `prefix`, declared to the cache."""
+        text, kind, table = (getattr(self, prefix + k) for k in ("path", "format", "labels_file"))
+        if text is None and kind is not DataFormat.random:
             return None
-        path = Path(text).expanduser()
-        samples = open_samples(path, model)
-        run.reads(f"data.{key}", path)
-        return samples
+        key, most = f"data.{prefix}path", None if prefix else self.count
+        inputs = Inputs(model, run.note)
+        if kind is DataFormat.random:
+            source = open_noise(inputs, most or RANDOM_SAMPLES, self.seed + bool(prefix))
+            run.note(
+                "The samples are random noise, so ranges and errors say nothing about real inputs. "
+                "Set data.path before you use this model."
+            )
+        else:
+            request = Request(key, text, kind, Preprocessing.of(self), table, most)
+            source, kind = open_source(request, inputs)
+        if source.files:
+            path = Path(text).expanduser()
+            run.reads(key, path, *source.files)
+            # In a folder, the names decide the order, the binding and the labels.
+            names = (file.relative_to(path) for file in source.files if path in file.parents)
+            run.stage_key.parts.append(list(map(str, names)))
+        else:
+            run.record["data"][f"{prefix}digest"] = source.digest
+        run.record["data"][f"{prefix}format"] = kind.name
+        run.stage_key.parts.append([key, kind.name, source.digest])
+        return samples_of(source, inputs, most)

@@ -1,0 +1,54 @@
+"""Tells a data set's format from its path."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.config.data import DataFormat
+from pipeline.errors import UserError
+from pipeline.formats.datasets.function import REFERENCE
+
+_IMAGES = ".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm .pnm"
+_IN_FOLDERS = {
+    **dict.fromkeys(_IMAGES.split(), DataFormat.images),
+    **dict.fromkeys((".npy", ".npz"), DataFormat.npy),
+}
+_FILES = {
+    ".npz": DataFormat.npz,
+    ".npy": DataFormat.npy,
+    **dict.fromkeys((".h5", ".hdf5", ".hdf"), DataFormat.h5),
+    **dict.fromkeys((".txt", ".list", ".lst", ".filelist", ".csv", ""), DataFormat.list),
+}
+_STARTS = {b"PK\3\4": DataFormat.npz, b"\x93NUM": DataFormat.npy, b"\x89HDF": DataFormat.h5}
+# Beside samples, these are notes and labels.
+_TEXT = {".txt", ".md", ".csv", ".json", ".yaml", ".py"}
+
+
+def names_function(text: str) -> bool:
+    return bool(REFERENCE.fullmatch(text)) and not os.path.lexists(text)
+
+
+def file_format(path: Path, key: str) -> DataFormat:
+    with path.open("rb") as file:
+        found = _STARTS.get(file.read(4)) or _FILES.get(path.suffix.lower())
+    if found is None:
+        raise UserError(
+            f"{key}: cannot tell the format of {path}. Give an .npz, .npy or .h5 file, a list of "
+            "raw files, a folder, or file.py:function; or set "
+            f"{key.removesuffix('path')}format."
+        )
+    return found
+
+
+def kind_of(path: Path) -> DataFormat:
+    """The format of a folder of files like this one."""
+    return _IN_FOLDERS.get(path.suffix.lower(), DataFormat.dir)
+
+
+def folder_format(files: Sequence[Path]) -> DataFormat:
+    """That of most of its files."""
+    kinds = Counter(kind_of(path) for path in files if path.suffix.lower() not in _TEXT)
+    return max(
+        kinds, key=lambda kind: (kinds[kind], kind is not DataFormat.dir), default=DataFormat.dir
+    )

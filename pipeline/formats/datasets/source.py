@@ -1,0 +1,156 @@
+"""What every format gives, and the one pass that checks it and makes `Samples` of it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.engine.workers import each
+from pipeline.errors import UserError, some
+from pipeline.formats.datasets.binding import bind, labels_key
+from pipeline.formats.datasets.inputs import Input, Inputs, Shape, Unfit
+from pipeline.formats.datasets.storage import Spill
+from pipeline.formats.samples import Sample, Samples
+from pipeline.graph import Array
+from pipeline.progress import track
+
+
+@dataclass(frozen=True)
+class Rows(Sequence[Array]):
+    """An array that is read one row at a time."""
+
+    shape: Shape
+    read: Callable[[int], Array]
+    slow: bool = False
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read(range(len(self))[index])
+
+
+@dataclass(frozen=True)
+class Source:
+    """Samples as they are stored: an array for each input, of any type and shape."""
+
+    where: str
+    count: int
+    read: Callable[[int], Sequence[Array]]
+    labels: Array | Sequence[Array] | None = None
+    names: Sequence[str] = ()
+    """Of each sample, for messages."""
+    slow: bool = False
+    """Whether reading takes decoding, which is then done once."""
+    files: Sequence[Path] = ()
+    """All that the samples and labels come from."""
+    digest: str | None = None
+    """Stands for the content where no file holds it."""
+
+    def sample(self, index: int, inputs: Sequence[Input] | None = None) -> Sample:
+        """As it is stored, or checked and converted for `inputs`."""
+        with blaming(self.where, index, self.names[index] if self.names else ""):
+            arrays = list(self.read(index))
+            return list(map(Input.checked, inputs, arrays)) if inputs else arrays
+
+
+@contextmanager
+def blaming(where: str, index: int, name: str = "") -> Iterator[None]:
+    """Names the sample that turns out to be unfit."""
+    try:
+        yield
+    except Unfit as fault:
+        raise UserError(f"{where}: sample {index}{name and f' ({name})'} {fault}") from fault
+
+
+def stacked(
+    shapes: Mapping[str, Shape],
+    rows: Callable[[str], Rows],
+    inputs: Inputs,
+    where: str,
+    keys: Sequence[str] | None = None,
+) -> Source:
+    """Named arrays with the sample axis first. `rows` opens those that are needed."""
+    keys = keys or bind({key: shape[1:] for key, shape in shapes.items()}, inputs, where)
+    labels = labels_key(shapes, inputs)
+    used = list(dict.fromkeys(keys if labels is None else [*keys, labels]))
+    counts = {key: shapes[key][0] if shapes[key] else "no sample axis" for key in used}
+    if len(set(counts.values())) > 1 or not shapes[keys[0]]:
+        raise UserError(
+            f"{where}: the arrays must hold the same number of samples along their first axis, but "
+            f"{some(f'{key!r} has {count}' for key, count in counts.items())}."
+        )
+    opened = {key: rows(key) for key in used}
+    columns = [opened[key] for key in keys]
+    return Source(
+        where,
+        len(columns[0]),
+        lambda index: [column.read(index) for column in columns],
+        None if labels is None else opened[labels],
+        slow=any(column.slow for column in columns),
+    )
+
+
+def samples_of(source: Source, inputs: Inputs, most: int | None = None) -> Samples:
+    """Checks every sample now, so that a fault shows before any long work."""
+    if not source.count:
+        raise UserError(f"{source.where} holds no samples.")
+    if source.labels is not None and len(source.labels) != source.count:
+        raise UserError(
+            f"{source.where} has {len(source.labels)} labels for {source.count} samples. "
+            "Give one for each sample, or none."
+        )
+    source = _in_batches(source, inputs)
+
+    def converted(index: int) -> Sample:
+        return list(map(Input.converted, inputs, source.read(index)))
+
+    samples = Samples(converted, range(source.count), _labels(source), source.digest)
+    if most is not None:
+        samples = samples.spread(most)
+    found = (each if source.slow else map)(lambda i: source.sample(i, inputs), samples.indices)
+    progress = track(found, "read samples", len(samples))
+    if not source.slow:
+        for _ in progress:
+            pass
+        return samples
+    spill = Spill()
+    kept = {i: list(map(spill.add, x)) for i, x in zip(samples.indices, progress, strict=True)}
+    return replace(samples, read=lambda index: [stored.read() for stored in kept[index]])
+
+
+def _in_batches(source: Source, inputs: Inputs) -> Source:
+    """For a model with a fixed batch of several rows, joins samples that are one row each."""
+    size = inputs.rows_per_sample([values.shape for values in source.sample(0)])
+    if size == 1:
+        return source
+    count, left = divmod(source.count, size)
+    if left:
+        raise UserError(
+            f"{source.where} holds {source.count} samples without a batch axis, and the model's "
+            f"{inputs[0]} takes the shape {list(inputs[0].shape)}. Give a multiple of {size}."
+        )
+    singles = [item.one_row() for item in inputs]
+
+    def read(index: int) -> Sample:
+        rows = (source.sample(index * size + k, singles) for k in range(size))
+        return [np.concatenate(column) for column in zip(*rows, strict=True)]
+
+    labels, joined = source.labels, None
+    if labels is not None:
+        joined = Rows((count,), lambda i: np.array([labels[i * size + k] for k in range(size)]))
+    return replace(source, count=count, read=read, labels=joined, names=(), slow=True)
+
+
+def _labels(source: Source) -> Array | Sequence[Array] | None:
+    """Class numbers are held in memory, as integers. Larger labels, such as masks, are not."""
+    labels = source.labels
+    if labels is None or any(np.size(label) != 1 for label in labels):
+        return labels
+    found = np.array([np.ravel(label)[0] for label in labels])
+    with np.errstate(invalid="ignore"):
+        whole = found.dtype.kind in "biuf" and (found.astype(np.int64) == found).all()
+    return found.astype(np.int64) if whole else found
