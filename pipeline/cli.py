@@ -1,43 +1,40 @@
-"""The command line."""
+"""The command line's process: how it starts and how it ends."""
 
-import math
+import gc
 import os
 import sys
 from pathlib import Path
 
-import hydra
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
-
-from pipeline.compose import CONF, CONFIG_FAULTS, as_typed, explain, register, user_conf
 from pipeline.errors import UserError
-from pipeline.run import log
-from pipeline.runner import execute
-from pipeline.summary import summary
 
-
-def job(config: DictConfig) -> float:
-    """One run. Returns its mean absolute error, for Hydra's sweepers to minimize."""
-    directory = Path(HydraConfig.get().runtime.output_dir)
-    run = execute(config, directory)
-    if text := summary(run):
-        log.info(text)
-    return float(run.record.get("error", {}).get("mae", math.nan))
+# The engine spreads its own work over the cores. BLAS threads would compete with it, and make
+# sums depend on the number of cores.
+_BLAS_THREADS = (
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OMP_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
 
 
 def main() -> None:
-    register()
-    sweep = bool({"-m", "--multirun"} & set(sys.argv))
-    sys.argv[1:] = [as_typed(argument, sweep=sweep) for argument in sys.argv[1:]]
-    if (folder := user_conf()) and not {"-cd", "--config-dir"} & set(sys.argv):
-        sys.argv[1:1] = ["--config-dir", str(folder)]
+    for name in _BLAS_THREADS:
+        os.environ.setdefault(name, "1")
     sys.path.append(str(Path.cwd()))  # Users' own stages, solvers and data sources.
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves the reporting to us.
+    gc.disable()  # Until a job starts: imports leave no garbage.
+    from pipeline.command import dispatch
+    from pipeline.compose import CONFIG_FAULTS, explain
+
     try:
-        hydra.main(str(CONF), "config", version_base="1.3")(job)()
+        dispatch(sys.argv[1:])
     except CONFIG_FAULTS as error:
         sys.exit(f"error: {explain(error)}")
+    except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # The interpreter's last collections then have nothing to visit.

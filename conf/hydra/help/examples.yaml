@@ -1,0 +1,61 @@
+# The page that --help prints.
+app_name: circle-quant
+header: ""
+footer: ""
+template: |
+  circle-quant: a post-training quantizer for Circle (.circle) and LiteRT (.tflite) models.
+
+  Usage: python -m pipeline [-m] [GROUP=OPTION ...] [KEY=VALUE ...]
+
+  Each run writes model.circle or model.tflite, report.html and result.json to a new folder
+  in outputs/. Without model.path or model=NAME, a command works on the bundled demo.
+
+  == Quantize ==
+    python -m pipeline                                  # the demo
+    python -m pipeline model.path=net.tflite data.path=samples.npz
+    python -m pipeline model=foo                        # path and data in conf/model/foo.yaml
+    python -m pipeline experiment=fast                  # the quickest safe result
+    python -m pipeline experiment=one                   # the numbers of Samsung ONE's own tools
+    python -m pipeline quantize=QuantizeWeights         # weights only; needs no data
+
+  == Mix precisions, to an error goal or within a budget ==
+    python -m pipeline solver.min_sqnr_db=30
+    python -m pipeline solver.max_wide_share=0.2
+    python -m pipeline solver=bisection solver.qerror_ratio=0.5
+
+  == Sweep, to summary.csv and report.html ==
+    python -m pipeline -m solver=bisection solver.qerror_ratio=0.1,0.5,0.9
+    python -m pipeline -m calibrate=minmax,percentile hydra/launcher=joblib
+
+  == Inspect and review ==
+    python -m pipeline job=operators                    # list the model's operators
+    python -m pipeline job=evaluate model=foo job.quantized_path=net_int8.tflite
+    python -m pipeline job=diff job.before_path=outputs/old job.after_path=outputs/new
+    python -m pipeline job=reproduce job.run_path=outputs/old
+    python -m pipeline job=check job.paths=conf         # validate configs without running them
+    python -m pipeline --cfg job experiment=npu         # print every key, and run nothing
+
+  == Main keys ==
+    model.path                   the float model
+    data.path                    calibration samples: an .npz with one array for each input
+    data.validation_path         samples for scoring; else a part of data.path is held back
+    quantize.granularity         channel or layer
+    quantize.weight_bits         8 or 4
+    quantize.input_type          the type of the model's inputs; output_type likewise
+    quantize.quant_config        precisions by layer, in ONE's JSON form
+    solver.min_sqnr_db           a goal: the least SQNR of any output
+    solver.max_error             a goal: the most mean absolute error
+    solver.qerror_ratio          a goal: from 0 (the 16-bit error) to 1 (the 8-bit error)
+    solver.max_wide_share        a budget: the share of multiply-accumulates over 8 bits
+    solver.max_bytes             a budget: the model's size; max_activation_bytes likewise
+    solver.levels                the precisions to choose from, such as [8,16]
+    dump.min_sqnr_db             the floor under which any run fails, or null
+    dump.report                  whether to write report.html
+    threads                      the threads of one run; null is every core
+    hydra.run.dir                the run's folder; hydra.sweep.dir is a sweep's
+
+  == Groups ==
+  Add an option as conf/GROUP/OPTION.yaml in the working directory.
+
+  $APP_CONFIG_GROUPS
+  --hydra-help lists the other flags. The manual is in docs/.

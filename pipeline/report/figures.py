@@ -1,0 +1,61 @@
+"""The figures by which runs and candidates are compared, and the front among them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+Figures = Mapping[str, Any]
+
+
+class Figure(NamedTuple):
+    label: str
+    form: str
+    """A format that Python and Plotly read alike."""
+    unit: str = ""
+
+
+FIGURES = {
+    "mae": Figure("MAE", ".4g"),
+    "worst_output_sqnr_db": Figure("SQNR", ".1f", " dB"),
+    "top1": Figure("top-1", ".1%"),
+    "top1_float": Figure("float top-1", ".1%"),
+    "wide_mac_share": Figure("wide MACs", ".1%"),
+    "wide_activation_share": Figure("wide activations", ".1%"),
+    "bytes": Figure("file bytes", ",d"),
+    "weight_bytes": Figure("weight bytes", ",d"),
+    "activation_bytes": Figure("peak activation bytes", ",d"),
+    "conversions": Figure("conversions", ",d"),
+    "seconds": Figure("time", ".1f", " s"),
+}
+_COSTS = ("wide_mac_share", "weight_bytes", "activation_bytes")
+
+
+def figures_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a result.json has."""
+    found = {**record, **record.get("model", {}), **record.get("cost", {})}
+    found |= record.get("error", {})
+    return {key: found[key] for key in FIGURES if found.get(key) is not None}
+
+
+def shown(key: str, value: float | None) -> str:
+    if value is None:
+        return ""
+    figure = FIGURES[key]
+    return format(round(value) if figure.form == ",d" else value, figure.form) + figure.unit
+
+
+def costs_that_vary(*groups: Sequence[Figures]) -> list[str]:
+    """The costs that tell the members of a group apart, the most telling first; at least one."""
+    varying = [c for c in _COSTS if any(len({point.get(c) for point in g}) > 1 for g in groups)]
+    return varying or list(_COSTS[:1])
+
+
+def front(points: Sequence[Figures], cost: str) -> list[int]:
+    """The points that no other beats in error or cost and equals in the other, cheapest first."""
+    pairs = [(point.get(cost, 0), point["mae"], index) for index, point in enumerate(points)]
+    found, best = [], (-math.inf, math.inf)
+    for price, error, index in sorted(pair for pair in pairs if math.isfinite(pair[1])):
+        if error < best[1] or (price, error) == best:
+            found.append(index)
+            best = price, error
+    return found

@@ -1,0 +1,139 @@
+"""What the report says of each operator and tensor of the written model."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pipeline.graph import DType, Grid, Model, Operator, Range, Tensor
+from pipeline.graph.operator import CONVERSIONS
+from pipeline.targets.rule import LAYERS
+
+_TONES = {4: "int4", 8: "int8", 16: "int16"}
+
+
+@dataclass
+class Layer:
+    index: int
+    """Its place among the model's operators."""
+    code: str
+    name: str
+    precision: str
+    tone: str
+    """The style that stands for the precision."""
+    sqnr_db: float | None = None
+    loss_db: float | None = None
+    """How far that is under the SQNR of its worst input."""
+    shares: Mapping[str, float] = field(default_factory=dict)
+    """Of the output's noise: from its `activation` and its `weights`."""
+
+    @property
+    def share(self) -> float:
+        return sum(self.shares.values())
+
+    @property
+    def added(self) -> float:
+        """The noise that it adds to its input's, as a share of the signal."""
+        if self.sqnr_db is None:
+            return 0.0
+        inherited = 0.0 if self.loss_db is None else 10 ** (-self.loss_db / 10)
+        return max(0.0, 10 ** (-self.sqnr_db / 10) * (1 - inherited))
+
+    @property
+    def cells(self) -> list[str]:
+        """The SQNR, the loss and the share, each blank unless measured."""
+        decibels = ("" if x is None else f"{x:z.1f}" for x in (self.sqnr_db, self.loss_db))
+        return [*decibels, f"{self.share:.1%}" if self.shares else ""]
+
+
+def tone_of(tensor: Tensor) -> str:
+    if tensor.is_quantized:
+        return _TONES.get(tensor.dtype.bits, "other")
+    return "float" if tensor.dtype.numpy.kind == "f" else "other"
+
+
+def _precision(op: Operator) -> tuple[str, str]:
+    """As the file has it, whichever algorithm made the file."""
+    tensors = [*op.outputs, *op.sources]
+    if not tensors:
+        return "", "other"
+    if op.code in CONVERSIONS:
+        return f"{op.sources[0].dtype} → {op.outputs[0].dtype}", "conversion"
+    data = next((t for t in tensors if tone_of(t) != "other"), tensors[0])
+    weights = op.input(LAYERS[op.code].weights) if op.code in LAYERS else None
+    if weights is None or weights.dtype is data.dtype:
+        return str(data.dtype), tone_of(data)
+    tone = "int4" if weights.dtype in (DType.int4, DType.uint4) else tone_of(data)
+    return f"{data.dtype}, {weights.dtype} weights", tone
+
+
+def layers_of(
+    model: Model, sqnr_db: Mapping[Tensor, float], sensitivity: Mapping[str, Mapping[str, float]]
+) -> dict[Operator, Layer]:
+    layers, known, unclaimed = {}, dict(sqnr_db), dict(sensitivity)
+    for index, op in enumerate(model.operators):
+        converts = op.code in CONVERSIONS
+        name = op.name if converts else op.layer or op.name
+        layer = layers[op] = Layer(index, op.label, name, *_precision(op))
+        before = min((known[t] for t in op.sources if t in known), default=None)
+        layer.sqnr_db = min((sqnr_db[t] for t in op.outputs if t in sqnr_db), default=None)
+        if before is not None and layer.sqnr_db is not None:
+            layer.loss_db = before - layer.sqnr_db
+        elif before is not None:
+            known |= dict.fromkeys(op.outputs, before)
+        if not converts:
+            layer.shares = unclaimed.pop(op.layer, {})
+    return layers
+
+
+def harm(layer: Layer) -> tuple[float, float]:
+    """By the share of the output's noise where that was measured, else by the noise added."""
+    return layer.share, layer.added
+
+
+@dataclass(frozen=True)
+class Span:
+    """A tensor's calibrated range beside its grid."""
+
+    name: str
+    layer: Layer
+    observed: Range
+    grid: Grid
+
+    @property
+    def on_grid(self) -> Range:
+        """The range, where the grid runs from 0 to 1."""
+        low, high = self.grid.span
+        return (self.observed[0] - low) / (high - low), (self.observed[1] - low) / (high - low)
+
+    @property
+    def _covered(self) -> float:
+        """A value up to half a step beyond the grid's end is only rounded."""
+        (low, high), half = self.grid.span, float(self.grid.scale[0]) / 2
+        return max(0.0, min(high + half, self.observed[1]) - max(low - half, self.observed[0]))
+
+    @property
+    def clipped(self) -> float:
+        """The share of the range that lies outside the grid."""
+        width = self.observed[1] - self.observed[0]
+        return 1 - self._covered / width if width else 0.0
+
+    @property
+    def levels(self) -> int:
+        """How many of the grid's levels the range reaches."""
+        return min(round(self._covered / float(self.grid.scale[0])) + 1, 2**self.grid.dtype.bits)
+
+
+def spans_of(pairs: Iterable[tuple[Tensor, Range, Layer]]) -> list[Span]:
+    return [
+        Span(tensor.name, layer, observed, tensor.grid)
+        for tensor, observed, layer in pairs
+        if tensor.grid and len(tensor.grid.scale) == 1 and 0 < tensor.grid.scale[0] < math.inf
+    ]
+
+
+def worst_spans(spans: Sequence[Span], most: int) -> list[Span]:
+    """The most clipped take up to half of the places, and the most harmful layers' the rest."""
+    clipped = sorted((s for s in spans if s.clipped > 0.01), key=lambda s: -s.clipped)[: most // 2]
+    ranked = sorted(spans, key=lambda s: (harm(s.layer), -s.levels), reverse=True)
+    kept = [*clipped, *(span for span in ranked[:most] if span not in clipped)][:most]
+    return sorted(kept, key=lambda s: (harm(s.layer), s.clipped), reverse=True)

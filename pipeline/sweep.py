@@ -1,0 +1,50 @@
+"""A sweep: Hydra's sweeper picks the jobs, and their results become one table."""
+
+from pathlib import Path
+
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf
+
+from pipeline.compose import as_typed
+from pipeline.errors import UserError
+from pipeline.report.sweep import write_sweep_report
+from pipeline.sweep_launcher import Supervisor
+from pipeline.sweep_table import Table
+from pipeline.sweep_threads import fit_launcher
+from pipeline.task import SweepTask
+
+
+def sweep(config: DictConfig, context: HydraContext) -> None:
+    directory = Path(config.hydra.sweep.dir).resolve()
+    # Every job is composed with these, also on a worker with another working directory.
+    config.hydra.overrides.hydra.append(as_typed(f"hydra.sweep.dir={directory}"))
+    fit_launcher(config)
+    name, task = config.hydra.job.config_name, SweepTask()
+    context.callbacks.on_multirun_start(config=config, config_name=name)
+    sweeper = Plugins.instance().instantiate_sweeper(
+        hydra_context=context, task_function=task, config=config
+    )
+    assert sweeper.launcher is not None
+    supervisor = sweeper.launcher = Supervisor(sweeper.launcher, directory)
+    supervisor.setup(hydra_context=context, task_function=task, config=config)
+    # The sweeper would refuse every job for the sake of one that does not compose.
+    sweeper.validate_batch_is_legal = lambda batch: None  # type: ignore[method-assign]
+    arguments = OmegaConf.to_container(config.hydra.overrides.task)
+    assert isinstance(arguments, list)
+    try:
+        sweeper.sweep(arguments)
+    finally:  # An interrupted sweep keeps the rows that it has.
+        table = Table(directory, supervisor.jobs)
+        if table.rows:
+            table.write_csv()
+            write_sweep_report(table)
+            print(table)
+    context.callbacks.on_multirun_end(config=config, config_name=name)
+    if not table.rows:
+        raise UserError("The sweep has no jobs. Check its ranges.")
+    if table.failed:
+        raise UserError(
+            f"{len(table.failed)} of {len(table.rows)} runs failed. "
+            f"{directory / 'summary.csv'} gives each one's reason."
+        )
