@@ -17,7 +17,7 @@ from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -115,7 +115,7 @@ def compose_file(path: Path, overrides: Sequence[str] = ()) -> DictConfig:
             name = path.relative_to(group).with_suffix("").as_posix()
             choice = f"{'' if bundled else '+'}{group.name}={quoted(name)}"
             return _compose([*overrides, choice], group.parent)
-        store.store("_file", read_yaml(path)[0], "experiment", "_global_")
+        store.store("_file", read_yaml(path, is_global=True)[0], "experiment", "_global_")
         return _compose([*overrides, "experiment=_file"])
 
 
@@ -139,9 +139,9 @@ def quoted(text: str) -> str:
 def as_typed(override: str, *, sweep: bool = False) -> str:
     """Quote the paths and tensor names that Hydra's grammar would refuse or misread."""
     key, equals, value = override.partition("=")
-    if not equals or value in ("", "null") or re.search("""^\\[?['"]""", value):
-        return override
     exists = os.path.exists(value)  # noqa: PTH110 - also takes a name that is too long
+    if not equals or value in ("", "null") or (not exists and re.match("""\\[?['"]""", value)):
+        return override
     if _NAMES_KEY.fullmatch(key):
         if exists:
             return f"{key}=[{quoted(literal(value))}]"
@@ -156,8 +156,15 @@ def as_typed(override: str, *, sweep: bool = False) -> str:
 
 def explain(error: Exception) -> UserError:
     """What went wrong while Hydra composed a config, with the allowed values."""
+    if isinstance(error, OverrideParseException):
+        return UserError(
+            f"Cannot read the argument {error.override!r}. Write key=value, such as "
+            "model.path=net.tflite, and quote a value with special characters: \"key='a b'\"."
+        )
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
+        if group in ("model", "data") and "." in name:
+            return UserError(f"{group}= names a config. For a file, write {group}.path=FILE.")
         options = [option for option in error.options if not option.startswith("_")]
         return UserError(
             f"There is no {group}={name}.{suggestion(name, options)} Use one of "

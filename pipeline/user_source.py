@@ -9,11 +9,12 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from pipeline.config import schema
 from pipeline.errors import UserError
 
 
-def read_yaml(path: Path) -> tuple[DictConfig, str]:
-    """A config file's keys, and its text."""
+def read_yaml(path: Path, *, is_global: bool) -> tuple[DictConfig, dict[str, str | None]]:
+    """A config file's keys, and its header. Those of a global one start at the root."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         config = OmegaConf.load(io.StringIO(text))
@@ -26,7 +27,25 @@ def read_yaml(path: Path) -> tuple[DictConfig, str]:
         raise UserError(f"Cannot read the config {path}: {error.strerror or error}.") from error
     if not isinstance(config, DictConfig):
         raise UserError(f"{path} holds a list. Write `key: value` lines.")
-    return config, text
+    header = FileConfigSource._get_header_dict(text)
+    header["package"] = header["package"] or ("_global_" if is_global else None)
+    if header["package"] == "_global_":
+        _refuse_overrides(path, config)
+    return config, header
+
+
+def _refuse_overrides(path: Path, config: DictConfig) -> None:
+    """What is written as on the command line means something else in a file."""
+    groups = [key for key, blank in schema().items() if isinstance(blank, dict | type)]
+    for key, value in config.items_ex(resolve=False):
+        group, dot, rest = str(key).partition(".")
+        if dot and group in groups:
+            raise UserError(f"{path}: write {key} as `{rest}:`, indented under `{group}:`.")
+        if key in groups and not isinstance(value, DictConfig) and "${" not in str(value):
+            raise UserError(
+                f"{path}: `{group}:` takes keys. To choose an option, write "
+                f"`- override /{group}: {value or 'NAME'}` under `defaults:`."
+            )
 
 
 class UserSource(FileConfigSource):
@@ -42,8 +61,6 @@ class UserSource(FileConfigSource):
         return not root and super().is_config(config_path)
 
     def load_config(self, config_path: str) -> ConfigResult:
-        config, text = read_yaml(Path(self.path, self._normalize_file_name(config_path)))
-        header = self._get_header_dict(text)
-        if config_path.startswith("experiment/"):
-            header["package"] = header["package"] or "_global_"
+        path = Path(self.path, self._normalize_file_name(config_path))
+        config, header = read_yaml(path, is_global=config_path.startswith("experiment/"))
         return ConfigResult(self.provider, self.full_path(), config, header)

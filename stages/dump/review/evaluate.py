@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from reprlib import Repr
 from typing import Any
 
 from pipeline.config import JobConfig
@@ -19,6 +20,8 @@ from stages.dump.review.borders import aligned
 from stages.load.normalize import normalize
 
 SHOWN_LAYERS = 10
+_SHORT = Repr()
+_SHORT.maxstring = 76
 
 
 @dataclass
@@ -87,5 +90,7 @@ class Evaluate(JobConfig, Stage):
             lines.append(
                 f"layers {len(layers)} of {tensors} match by name{'; the worst:' * bool(worst)}"
             )
-            lines += [f"{x['sqnr_db']:12.1f} dB  {x['dtype']:<8}{x['name']!r}" for x in worst]
+            lines += [
+                f"{x['sqnr_db']:12.1f} dB  {x['dtype']:<8}{_SHORT.repr(x['name'])}" for x in worst
+            ]
         return "\n".join([*lines, f"result {directory / 'result.json'}"])
