@@ -1,8 +1,9 @@
 """The pipeline as a function, for notebooks and scripts."""
 
 import os
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,11 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from omegaconf import DictConfig, OmegaConf
+from threadpoolctl import threadpool_limits
 
 from pipeline.cache import write_npz
 from pipeline.compose import compose_config, quoted
 from pipeline.errors import UserError
 from pipeline.files import write_text
+from pipeline.formats.datasets.inputs import Inputs
+from pipeline.formats.datasets.memory import open_memory
+from pipeline.formats.reader import read_model
 from pipeline.graph.cost import Cost
 from pipeline.run import Run, log, read_record
 from pipeline.runner import execute
@@ -25,8 +30,11 @@ from pipeline.summary import summary
 __all__ = ["Result", "UserError", "launch", "quantize"]
 
 File = str | os.PathLike[str]
-SampleSource = File | ArrayLike | Mapping[str, ArrayLike]
-"""A path as for `data.path`, the array of a model's only input, or arrays by input name."""
+SampleSource = File | ArrayLike | Mapping[str, ArrayLike] | Iterable[Any]
+"""A path as for `data.path`, one array, arrays by input name, or an iterable of samples."""
+
+# A run takes every core, and sets the process's thread counts.
+_running = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -73,16 +81,19 @@ def quantize(
     folder = Path(directory or Path("outputs", stamp)).expanduser().absolute()
     if isinstance(config, Mapping):
         config = [f"{key}={_spelled(value)}" for key, value in config.items()]
+    model = _model_file(model, folder / "inputs")
     files = {
-        "model.path": _model_file(model, folder / "inputs"),
-        "data.path": _data_file(samples, labels, folder / "inputs" / "samples.npz"),
+        "model.path": model,
+        "data.path": _data_file(samples, labels, model, folder / "inputs/samples.npz"),
         "data.validation_path": _data_file(
-            validation, validation_labels, folder / "inputs" / "validation.npz"
+            validation, validation_labels, model, folder / "inputs/validation.npz"
         ),
     }
     overrides = [config] if isinstance(config, str) else [*config]
     overrides += [f"{key}={_spelled(path)}" for key, path in files.items() if path]
-    run = launch(compose_config(overrides), overrides, folder)
+    # As on the command line: BLAS threads would make sums depend on the number of cores.
+    with _running, threadpool_limits(1, "blas"):
+        run = launch(compose_config(overrides), overrides, folder)
     record = read_record(folder, "directory")
     if "model" not in record:
         raise UserError("The config's job wrote no model. quantize() is for job=quantize.")
@@ -140,19 +151,30 @@ def _model_file(model: File | bytes, folder: Path) -> Path:
     return path
 
 
-def _data_file(samples: SampleSource | None, labels: ArrayLike | None, path: Path) -> Path | None:
+def _data_file(
+    samples: SampleSource | None, labels: ArrayLike | None, model: Path, path: Path
+) -> Path | None:
     if samples is None or isinstance(samples, str | os.PathLike):
         if labels is not None:
             raise UserError("Labels go with samples that are arrays. A file holds its own.")
         return None if samples is None else Path(samples)
-    named = dict(samples) if isinstance(samples, Mapping) else {"input_0": samples}
-    named |= {} if labels is None else {"labels": labels}
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
+        named = _by_name(samples, model, path.stem) | ({} if labels is None else {"labels": labels})
         write_npz(path, {name: np.asarray(values) for name, values in named.items()})
     except ValueError as error:
         raise UserError(
-            "Give the samples as one array of numbers, sample axis first, or as a dict with one "
-            f"such array for each input. ({error})"
+            f"The {path.stem} must be arrays of numbers, all of one shape for each input. ({error})"
         ) from error
     return path
+
+
+def _by_name(samples: Any, model: Path, argument: str) -> dict[str, Any]:
+    if isinstance(samples, Mapping):
+        return dict(samples)
+    if hasattr(samples, "__array__"):
+        return {"input_0": samples}
+    source = open_memory(samples, None, Inputs(read_model(model.expanduser()), log.info), argument)
+    columns = zip(*map(source.read, range(source.count)), strict=True)
+    named: dict[str, Any] = {f"input_{index}": column for index, column in enumerate(columns)}
+    return named if source.labels is None else named | {"labels": list(source.labels)}

@@ -18,7 +18,7 @@ class Input:
 
     def __init__(self, path: Path, files: Sequence[Path] = ()) -> None:
         self.path = path.resolve()
-        self._base = path if path.is_dir() else path.parent
+        self._typed = path
         self._files = list(files) or [path]
         self._single = self._files == [path]
         self._seen: list[tuple[int, ...]] | None = self._stamps()
@@ -26,10 +26,11 @@ class Input:
         """Where the run directory holds it."""
 
     def digest(self) -> str:
-        """A file's SHA-256. That of several covers their names too: labels come from those."""
+        """A file's SHA-256. A folder's covers its files' names too: labels come from those."""
         if self._single:
             return sha256(self._files[0])
-        names = [os.path.relpath(file, self._base) for file in self._files]
+        inside = (file for file in self._files if file.is_relative_to(self._typed))
+        names = [file.relative_to(self._typed).as_posix() for file in inside]
         return hashlib.sha256(ascii([sha256(*self._files), names]).encode()).hexdigest()
 
     def _stamps(self) -> list[tuple[int, ...]] | None:

@@ -42,9 +42,10 @@ def _refuse_overrides(path: Path, config: DictConfig) -> None:
         if dot and group in groups:
             raise UserError(f"{path}: write {key} as `{rest}:`, indented under `{group}:`.")
         if key in groups and not isinstance(value, DictConfig) and "${" not in str(value):
+            option = value if isinstance(value, str) else "NAME"
             raise UserError(
                 f"{path}: `{group}:` takes keys. To choose an option, write "
-                f"`- override /{group}: {value or 'NAME'}` under `defaults:`."
+                f"`- override /{group}: {option}` under `defaults:`."
             )
 
 

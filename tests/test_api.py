@@ -63,10 +63,19 @@ def test_named_inputs_labels_and_nested_values(tmp_path):
     assert result.top1 is not None
 
 
+def test_samples_may_come_one_at_a_time(images):
+    labels = np.arange(len(images)) % 10
+    whole = quantize("net.tflite", images, labels=labels, config=FAST)
+    pairs = quantize("net.tflite", zip(images, labels, strict=True), config=FAST)
+    lists = quantize("net.tflite", ([image] for image in images), config=FAST)
+    assert whole.model == pairs.model == lists.model
+    assert pairs.top1 == whole.top1 is not None
+
+
 def test_bad_input_raises_the_command_lines_message(images):
     with pytest.raises(UserError, match="Did you mean 'qerror_ratio'"):
         quantize("net.tflite", images, config=["solver.qerror_ration=0.5"])
-    with pytest.raises(UserError, match="sample axis first"):
+    with pytest.raises(UserError, match="samples"):
         quantize("net.tflite", [images[0], images[:2]])
     with pytest.raises(UserError, match="not a Circle or LiteRT model"):
         quantize(b"no model at all", images)

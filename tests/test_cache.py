@@ -191,6 +191,7 @@ def test_parallel_jobs_read_write_and_trim_one_folder(tmp_path):
 # Other values for the keys whose type does not give one. A key without any is listed with ().
 OTHER_VALUES = {
     "data.holdout": [0.5],
+    **dict.fromkeys(("data.format", "data.validation_format"), ("npz", "random")),
     "calibrate.min_percentile": [30.0],
     "calibrate.max_percentile": [70.0],
     "quantize.output_model_dtype": ["int16"],
@@ -203,8 +204,11 @@ OTHER_VALUES = {
     "solver.levels": [[16]],
     "dump.visq": [["MSE"]],
     # Files count by their content, which has its own tests.
-    **dict.fromkeys(("data.validation_path", "quantize.quant_config"), ()),
+    **dict.fromkeys(("data.path", "data.validation_path", "quantize.quant_config"), ()),
+    **dict.fromkeys(("data.labels_file", "data.validation_labels_file"), ()),
     **dict.fromkeys(("solver.visq_file", "solver.cost_table"), ()),
+    # They only refuse what contradicts the algorithm.
+    **dict.fromkeys(("quantize.selected", "quantize.solver"), ()),
     # The report only shows the result, and is slow to draw.
     "dump.report": (),
     # A user's function is never cached.

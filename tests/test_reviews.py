@@ -196,6 +196,23 @@ def test_reproduce_says_that_an_input_has_changed(run, tmp_path):
     assert not result["reproduced"]["identical"]
 
 
+def test_reproduce_follows_a_function_and_a_folder_from_elsewhere(run, tmp_path, monkeypatch):
+    model, _ = classifier(tmp_path)
+    code = "import numpy as np\ndef samples():\n    return np.load('net.npz')['x0']\n"
+    write(tmp_path, {"mine.py": code, "folder/.keep": ""})
+    for index, sample in enumerate(np.load("net.npz")["x0"][:12]):
+        np.save(f"folder/{index}.npy", sample)
+    runs = [run(model, f"data.path={path}", FAST) for path in ("mine.py:samples", "folder")]
+    monkeypatch.chdir(tmp_path / "cache")
+    for first in runs:
+        assert run("job=reproduce", f"job.run_path={first.directory}").result["status"] == "ok"
+    classifier(tmp_path, count=20)
+    (tmp_path / "folder/0.npy").rename(tmp_path / "folder/00.npy")
+    for first in runs:
+        with pytest.raises(UserError, match=r"data\.path ha(s|ve) changed"):
+            run("job=reproduce", f"job.run_path={first.directory}")
+
+
 def test_reproduce_names_the_versions_if_the_model_differs(run, tmp_path):
     first = run(FAST)
     record = first.result

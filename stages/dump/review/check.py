@@ -13,6 +13,7 @@ from pipeline.cache import Cache
 from pipeline.compose import compose_file
 from pipeline.config import CacheConfig, JobConfig
 from pipeline.errors import UserError
+from pipeline.formats.datasets.detect import names_function
 from pipeline.graph import Format, Model
 from pipeline.run import Run
 from pipeline.runner import Settings, order, resolve, stage_groups
@@ -63,9 +64,8 @@ class Findings:
         self, group: str, stage: Stage, settings: Settings, artifacts: Artifacts, scratch: Run
     ) -> Artifacts:
         paths = [settings[group].get(key) for key in ("path", "validation_path")]
-        absent = [path for path in paths if path and not Path(path).expanduser().exists()]
-        # A pattern is no file's name, so the data stage has the last word on it.
-        if absent := [path for path in absent if group == "load" or not set(path) & set("*?")]:
+        files = [path for path in paths if path and not names_function(path)]
+        if absent := [path for path in files if not Path(path).expanduser().exists()]:
             self.absent += absent
             return {}
         if group == "target" and "source" not in artifacts:

@@ -156,6 +156,7 @@ def remarks(before: Record, after: Record) -> list[str]:
 
 
 def _scored_on(record: Record) -> object:
-    inputs = record["inputs"]
-    source = inputs.get("data.validation_path") or inputs.get("data.path") or {}
-    return source.get("sha256"), record.get("data", {}).get("held_back"), record["error"]["samples"]
+    inputs, data = record["inputs"], record.get("data", {})
+    file = inputs.get("data.validation_path") or inputs.get("data.path") or {}
+    content = data.get("validation_digest") or file.get("sha256") or data.get("digest")
+    return content, data.get("held_back"), record["error"]["samples"]

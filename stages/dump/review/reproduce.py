@@ -33,10 +33,9 @@ class Reproduce(JobConfig, Stage):
             raise UserError(f"job.run_path: the run in {directory} wrote no model to reproduce.")
         config = OmegaConf.create({**record["config"], "threads": run.record["config"]["threads"]})
         for key, entry in record["inputs"].items():
-            # A source file, such as that of a data function, is checked but is no key's value.
-            written = OmegaConf.select(config, key)
-            if isinstance(written, str) and (path := self.locate(key, written, entry, directory)):
-                OmegaConf.update(config, key, literal(str(path)))
+            # A user's stage may declare a file that no key names.
+            if isinstance(OmegaConf.select(config, key), str):
+                OmegaConf.update(config, key, literal(str(self.locate(key, entry, directory))))
 
         def compare(key: str, path: Path, digest: str) -> None:
             if (expected := record["inputs"].get(key, {}).get("sha256", digest)) != digest:
@@ -53,19 +52,21 @@ class Reproduce(JobConfig, Stage):
             sys.path.append(str(home))
         with chdir(home if home.is_dir() else Path.cwd()):
             run_stages(config, resolve(config), run)
-        self.confirm(run, record, directory)
+        try:
+            self.confirm(run, record, directory)
+        except UserError:
+            (run.directory / run.record.pop("model")["file"]).unlink()
+            raise
         return {}
 
-    def locate(
-        self, key: str, written: str, entry: Mapping[str, str], directory: Path
-    ) -> Path | None:
+    def locate(self, key: str, entry: Mapping[str, str], directory: Path) -> Path:
         """The run's own copy, the one under job.inputs_path, or the original."""
         original = Path(entry["path"])
         places = [directory / entry["copy"]] if "copy" in entry else []
         if self.inputs_path:
             places.append(Path(self.inputs_path).expanduser().absolute() / original.name)
         found = next((place for place in (*places, original) if place.exists()), None)
-        if found is None and not set(written) & set("*?"):
+        if found is None:
             raise UserError(
                 f"{key} was {original}, which is gone. "
                 f"Set job.inputs_path to the folder that holds {original.name} now."
@@ -73,13 +74,16 @@ class Reproduce(JobConfig, Stage):
         return found
 
     def confirm(self, run: Run, record: Mapping[str, Any], directory: Path) -> None:
+        for prefix in ("", "validation_"):
+            # The samples of a function have a hash only once it has run.
+            before, after = (x.get("data", {}).get(f"{prefix}digest") for x in (record, run.record))
+            if before != after:
+                self.differs(run, f"The samples of data.{prefix}path have changed since the run.")
         same = run.record["model"]["sha256"] == record["model"]["sha256"]
         run.record["reproduced"] = {"run": str(directory), "identical": same}
         if same:
             run.note(f"The model is that of {directory}, byte for byte.")
             return
-        if self.strict:
-            (run.directory / run.record.pop("model")["file"]).unlink()
         now = versions()
         others = [
             f"{name} {was}" for name, was in record["versions"].items() if now.get(name) != was
