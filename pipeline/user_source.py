@@ -40,7 +40,9 @@ def _refuse_overrides(path: Path, config: DictConfig) -> None:
     for key, value in config.items_ex(resolve=False):
         group, dot, rest = str(key).partition(".")
         if dot and group in groups:
-            raise UserError(f"{path}: write {key} as `{rest}:`, indented under `{group}:`.")
+            raise UserError(
+                f"{path}: write {group}.{rest} as `{rest}:`, indented under `{group}:`."
+            )
         if key in groups and not isinstance(value, DictConfig) and "${" not in str(value):
             option = value if isinstance(value, str) else "NAME"
             raise UserError(
