@@ -5,12 +5,11 @@ import inspect
 import re
 import time
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, chdir, nullcontext, suppress
+from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -121,11 +120,10 @@ def execute(config: DictConfig, directory: Path) -> Run:
     """Run a config. result.json is written either way, and a fault is raised after it."""
     started, run = time.perf_counter(), Run(directory, Cache(CacheConfig(enabled=False)))
     try:
-        with _where_started(run.directory):
-            settings = resolve(config)
-            run.cache = Cache(CacheConfig(**settings["cache"]))
-            use_threads(settings["threads"])
-            run_stages(config, settings, run)
+        settings = resolve(config)
+        run.cache = Cache(CacheConfig(**settings["cache"]))
+        use_threads(settings["threads"])
+        run_stages(config, settings, run)
         run.record["status"] = "ok"
     except OSError as error:
         run.record["reason"] = f"{error.strerror or error}: {error.filename or directory}"
@@ -137,13 +135,6 @@ def execute(config: DictConfig, directory: Path) -> Run:
         run.record["seconds"] = round(time.perf_counter() - started, 3)
         run.finish()
     return run
-
-
-def _where_started(directory: Path) -> AbstractContextManager[None]:
-    """Paths are relative to where the command was typed, also under hydra.job.chdir=true."""
-    if HydraConfig.initialized() and Path.cwd() == directory.resolve():
-        return chdir(HydraConfig.get().runtime.cwd)
-    return nullcontext()
 
 
 def _stage_key(stage: Stage, values: Settings, needs: Key) -> Key:
