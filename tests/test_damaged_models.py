@@ -81,6 +81,7 @@ FAULTS = {
     "AddOptions where it needs Pool2D": op(
         2, builtinOptions=fb.AddOptionsT(), builtinOptionsType=fb.BuiltinOptions.AddOptions
     ),
+    "turns float32 into int32": tensor(PAD, type=fb.TensorType.INT32),
     "strideW = 0": options(0, strideW=0),
     "filterHeight = -1": options(2, filterHeight=-1),
     "fusedActivationFunction = 9": options(0, fusedActivationFunction=9),
@@ -110,6 +111,13 @@ def test_each_fault_is_named(message):
     FAULTS[message](raw)
     with pytest.raises(UserError, match=message):
         parse_model(packed(raw))
+
+
+def test_a_negative_radius_would_abort_litert():
+    net = Net()
+    x, kind = net.input(1, 2, 2, 4), "LocalResponseNormalizationOptions"
+    with pytest.raises(UserError, match="radius = -1"):
+        net.model(net.add("LOCAL_RESPONSE_NORMALIZATION", [x], x.shape, kind, radius=-1))
 
 
 @pytest.mark.parametrize(

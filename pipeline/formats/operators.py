@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
+from pipeline.formats.limits import MAX_RANK
 from pipeline.graph import Operator, Tensor
 from pipeline.graph.operator import Activation
 from pipeline.targets.rule import LAYERS
 
+Row = TypeVar("Row")
 _ANY = 2**31
 
 
@@ -23,30 +26,30 @@ class _Form:
     """The options have no usable defaults."""
 
 
-def _forms(codes: str, form: _Form) -> dict[str, _Form]:
-    return dict.fromkeys(codes.split(), form)
+def _rows(codes: str, row: Row) -> dict[str, Row]:
+    return dict.fromkeys(codes.split(), row)
 
 
 _FORMS = {
-    **_forms(
+    **_rows(
         "ABS CAST CEIL COS DENSIFY DEQUANTIZE ELU EXP FLOOR HARD_SWISH LOG LOGICAL_NOT LOGISTIC "
         "LOG_SOFTMAX NEG QUANTIZE RANK RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 ROUND RSQRT SHAPE SIGN "
         "SIN SQRT SQUARE TANH WHERE ZEROS_LIKE",
         _Form(1),
     ),
-    **_forms(
+    **_rows(
         "ARG_MAX ARG_MIN BROADCAST_TO EMBEDDING_LOOKUP EQUAL EXPAND_DIMS FILL FLOOR_DIV FLOOR_MOD "
         "GATHER_ND GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND LOGICAL_OR MAXIMUM MINIMUM "
         "NOT_EQUAL POW PRELU REVERSE_V2 SQUARED_DIFFERENCE TILE TRANSPOSE",
         _Form(2),
     ),
-    **_forms("BATCH_TO_SPACE_ND RANGE SELECT SELECT_V2 SLICE SPACE_TO_BATCH_ND", _Form(3)),
-    **_forms("PAD PADV2", _Form(2, 1)),
-    **_forms(
+    **_rows("BATCH_TO_SPACE_ND RANGE SELECT SELECT_V2 SLICE SPACE_TO_BATCH_ND", _Form(3)),
+    **_rows("PAD PADV2", _Form(2, 1)),
+    **_rows(
         "MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM",
         _Form(2, table="Reducer"),
     ),
-    **_forms("AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D", _Form(1, table="Pool2D", required=True)),
+    **_rows("AVERAGE_POOL_2D L2_POOL_2D MAX_POOL_2D", _Form(1, table="Pool2D", required=True)),
     **{code: _Form(2, table=code.title()) for code in ("ADD", "CUMSUM", "DIV", "MUL", "SUB")},
     "ADD_N": _Form(1, _ANY),
     "BATCH_MATMUL": _Form(2, table="BatchMatMul"),
@@ -92,6 +95,22 @@ _VALUES = {
     **dict.fromkeys(("filterHeight", "filterWidth"), _POSITIVE),
     "fusedActivationFunction": range(len(Activation)),
     "padding": range(2),
+    "radius": range(2**20),
+}
+# The inputs that have the outputs' type, where that is not just the first.
+_TYPED = {
+    **_rows("ADD ADD_N CONCATENATION DIV FLOOR_DIV FLOOR_MOD MAXIMUM MINIMUM MUL", slice(None)),
+    **_rows("PACK POW PRELU SQUARED_DIFFERENCE SUB", slice(None)),
+    **_rows("SELECT SELECT_V2", slice(1, 3)),
+    **_rows("BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED", slice(0, 2)),
+    "SPLIT": slice(1, 2),
+    "TRANSPOSE_CONV": slice(1, 3),
+    "ONE_HOT": slice(2, 4),
+    **_rows(
+        "ARG_MAX ARG_MIN CALL_ONCE CAST DEQUANTIZE EMBEDDING_LOOKUP EQUAL FILL GREATER "
+        "GREATER_EQUAL IF LESS LESS_EQUAL NOT_EQUAL QUANTIZE RANK SHAPE TOPK_V2 WHERE WHILE",
+        slice(0),
+    ),
 }
 _SIZED = {
     *("BROADCAST_TO", "FILL", "TRANSPOSE_CONV", "ONE_HOT", "TILE", "PAD", "PADV2", "MIRROR_PAD"),
@@ -109,7 +128,8 @@ def operator_fault(op: Operator) -> str:
     form = _FORMS.get(op.code)
     if form is None:
         return ""
-    return _arity_fault(op, form) or _table_fault(op, form) or _layer_fault(op) or _size_fault(op)
+    fault = _arity_fault(op, form) or _table_fault(op, form)
+    return fault or _type_fault(op) or _layer_fault(op) or _size_fault(op)
 
 
 def _arity_fault(op: Operator, form: _Form) -> str:
@@ -127,6 +147,16 @@ def _table_fault(op: Operator, form: _Form) -> str:
         return ""
     found, wanted = op.options.table if op.options else "no options", f"{form.table}Options"
     return "" if found == wanted else f"has {found} where it needs {wanted}"
+
+
+def _type_fault(op: Operator) -> str:
+    """Some of LiteRT's kernels abort the process on these. Grids are the targets' concern."""
+    for source in op.sources[_TYPED.get(op.code, slice(1))]:
+        for made in op.outputs:
+            hybrid = source.is_constant and made.is_float and source.dtype.bits <= 16
+            if source.dtype is not made.dtype and not (hybrid or source.grid or made.grid):
+                return f"turns {source.dtype} into {made.dtype}"
+    return ""
 
 
 def _layer_fault(op: Operator) -> str:
@@ -150,7 +180,7 @@ def _size_fault(op: Operator) -> str:
     if op.code not in _SIZED or not (given := op.sources[at]).is_constant:
         return ""
     source, made = op.sources[0], op.outputs[0]
-    size = _asked_size(op.code, source, np.ravel(given.values).tolist())
+    size = _asked_size(op.code, source, np.ravel(given.values)[: 2 * MAX_RANK].tolist())
     if not 0 <= size <= max(_SUSPECT_SIZE, made.size) and made.shape and not made.is_dynamic:
         return f"asks for {size:,} elements, but its output has the shape {list(made.shape)}"
     return ""
@@ -161,4 +191,4 @@ def _asked_size(code: str, source: Tensor, given: list[int]) -> int:
         return math.prod(map(sum, zip(source.shape, given[::2], given[1::2], strict=False)))
     if "RESIZE" in code:
         return math.prod((*source.shape[:1], *given[:2], *source.shape[3:]))
-    return math.prod(given[:64]) * (source.size if code in ("ONE_HOT", "TILE") else 1)
+    return math.prod(given) * (source.size if code in ("ONE_HOT", "TILE") else 1)

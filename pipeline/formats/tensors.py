@@ -140,7 +140,8 @@ def _grid_fault(tensor: Tensor, scale: Array, zero: Array, axis: int) -> str:
     if not 0 <= least <= most < math.inf or (least == 0 and not tensor.is_constant):
         return f"the scale {most if least > 0 else least}"
     if tensor.dtype.numpy.kind in "iu":
-        low, high = tensor.dtype.limits
+        # Signed or not: some of ONE's uint8 models have the zero point -128.
+        low, high = -(2 ** (tensor.dtype.bits - 1)), 2**tensor.dtype.bits - 1
         if outside := [end for end in (int(zero.min()), int(zero.max())) if not low <= end <= high]:
             return f"the zero point {outside[0]}"
     return ""
