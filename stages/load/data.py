@@ -43,7 +43,7 @@ class LoadData(DataConfig, Stage):
         record = run.record["data"] = {}
         samples, validation = self.open(run, "", model), self.open(run, "validation_", model)
         unused = [key for key in IMAGE_KEYS if getattr(self, key) is not None]
-        if unused and samples and DataFormat.images.name not in record.values():
+        if unused and samples and not {"images", "random"} & set(record.values()):
             raise UserError(
                 f"data.{unused[0]} applies only to a folder of images, and arrays are taken as "
                 "they are. Remove the key, and preprocess the arrays before saving them."
@@ -72,14 +72,13 @@ class LoadData(DataConfig, Stage):
                 "Set data.path before you use this model."
             )
         else:
+            table = table and Path(table).expanduser()
             request = Request(key, text, kind, Preprocessing.of(self), table, most)
             source, kind = open_source(request, inputs)
+            if table:
+                run.reads(f"data.{prefix}labels_file", table)
         if source.files:
-            path = Path(text).expanduser()
-            run.reads(key, path, *source.files)
-            # In a folder, the names decide the order, the binding and the labels.
-            names = (file.relative_to(path) for file in source.files if path in file.parents)
-            run.stage_key.parts.append(list(map(str, names)))
+            run.reads(key, Path(text).expanduser(), *source.files)
         else:
             run.record["data"][f"{prefix}digest"] = source.digest
         run.record["data"][f"{prefix}format"] = kind.name

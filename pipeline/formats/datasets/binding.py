@@ -46,6 +46,7 @@ def by_name(keys: Collection[str], inputs: Inputs, where: str) -> list[str | Non
     own = [[name for name in _names(item) if owners[item.graph, name] == 1] for item in inputs]
     named = [_first(names, keys) for names in own]
     numbered = [_first([f"input_{i}"], keys) for i in range(len(inputs))]
+    _share(numbered, inputs)
     if None not in named:
         if None not in numbered and set(numbered) & set(named) and set(numbered) != set(named):
             raise UserError(
@@ -57,6 +58,16 @@ def by_name(keys: Collection[str], inputs: Inputs, where: str) -> list[str | Non
         return numbered
     pairs = zip(named, numbered, strict=True)
     return [name or (None if number in named else number) for name, number in pairs]
+
+
+def _share(keys: list[str | None], inputs: Inputs) -> None:
+    """Gives an input without a key that of its namesake in an earlier signature."""
+    known: dict[str, str] = {}
+    for at, item in enumerate(inputs):
+        aliases = [alias for _, alias in item.aliases]
+        keys[at] = key = keys[at] or next((known[name] for name in aliases if name in known), None)
+        if key:
+            known = dict.fromkeys(aliases, key) | known
 
 
 def _names(item: Input) -> list[str]:

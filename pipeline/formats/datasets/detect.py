@@ -41,14 +41,21 @@ def file_format(path: Path, key: str) -> DataFormat:
     return found
 
 
-def kind_of(path: Path) -> DataFormat:
+def _kind_of(path: Path) -> DataFormat:
     """The format of a folder of files like this one."""
     return _IN_FOLDERS.get(path.suffix.lower(), DataFormat.dir)
 
 
+def sample_files(folder: Path, files: Sequence[Path], kind: DataFormat) -> list[Path]:
+    if kind is not DataFormat.dir:
+        return [path for path in files if _kind_of(path) is kind]
+    top = [path for path in files if path.parent == folder]
+    return [path for path in top if path.suffix.lower() not in _TEXT] or top
+
+
 def folder_format(files: Sequence[Path]) -> DataFormat:
     """That of most of its files."""
-    kinds = Counter(kind_of(path) for path in files if path.suffix.lower() not in _TEXT)
+    kinds = Counter(_kind_of(path) for path in files if path.suffix.lower() not in _TEXT)
     return max(
         kinds, key=lambda kind: (kinds[kind], kind is not DataFormat.dir), default=DataFormat.dir
     )

@@ -17,7 +17,7 @@ from pipeline.graph import Array
 
 def open_hdf5(path: Path, inputs: Inputs) -> Source:
     try:
-        with h5py.File(path, "r", locking=False) as root:
+        with h5py.File(path, "r") as root:
             return _Reader(path, root).source(inputs)
     except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
         raise UserError(f"Cannot read {path} as an HDF5 file: {error}.") from error
@@ -71,7 +71,7 @@ class _Reader:
     def locate(self, dataset: h5py.Dataset) -> Stored:
         """Its place in the file if it lies there plainly, or else that of a decoded copy."""
         dtype, shape, where = dataset.dtype, dataset.shape, f"{self.path}: {dataset.name}"
-        if shape is None or dtype.kind not in "biufcS":
+        if shape is None or dtype.hasobject:
             raise UserError(f"{where} holds no numbers.")
         offset = dataset.id.get_offset()
         elsewhere = offset is None and (dataset.external or dataset.is_virtual)

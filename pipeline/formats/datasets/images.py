@@ -1,7 +1,7 @@
 """Image files, resized and normalized as the user declares."""
 
 import math
-import warnings
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from pipeline.formats.datasets.source import Source
 from pipeline.graph import Array
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_DAMAGE = OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError
 
 
 def open_images(folder: Path, files: Sequence[Path], inputs: Inputs, how: Preprocessing) -> Source:
@@ -26,14 +27,13 @@ def open_images(folder: Path, files: Sequence[Path], inputs: Inputs, how: Prepro
             "Save an .npz with an array for each input."
         )
     feeders = [_Feeder.of(item, how) for item in inputs]
-    warnings.filterwarnings("ignore", module=r"PIL\.")
 
     def read(index: int) -> list[Array]:
         try:
             with Image.open(files[index]) as stored:
                 image = ImageOps.exif_transpose(stored)
                 return [feeder.values(image) for feeder in feeders]
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        except _DAMAGE as error:
             raise Unfit(f"cannot be read as an image: {error}. Remove or replace it.") from error
 
     names = [path.relative_to(folder).as_posix() for path in files]
@@ -77,6 +77,8 @@ class _Feeder:
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
             image = Image.fromarray(np.asarray(image, np.float32) / 257)
         elif image.mode != "F":
+            # Pillow wants a palette's transparency resolved first.
+            image = image.convert("RGBA") if image.mode == "P" else image
             image = image.convert(_MODES[self.channels])
         pixels = np.atleast_3d(np.asarray(self.resized(image), np.float32))
         if pixels.shape[2] < self.channels:

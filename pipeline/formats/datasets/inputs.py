@@ -134,5 +134,5 @@ class Inputs(list[Input]):
         batches = {item.shape[:1] for item in self}
         [batch] = batches.pop() or [1]
         pairs = zip(self, shapes, strict=True)
-        rows = all(item.one_row().fits(shape) for item, shape in pairs)
+        rows = all(item.one_row().fits(shape) and not item.fits(shape) for item, shape in pairs)
         return batch if rows and batch > 1 and not batches else 1

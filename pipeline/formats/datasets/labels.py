@@ -1,10 +1,10 @@
-"""Class labels for the files of a folder: from a table, or from their subfolders."""
+"""Class labels for the files of a folder: from a CSV table, or from their subfolders."""
 
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,9 @@ from pipeline.formats.datasets.inputs import Inputs
 from pipeline.formats.datasets.paths import folded, read_text
 from pipeline.graph import Array
 
-_WHOLE = re.compile(r"\+?(-?[0-9]{1,9})([.,]0{1,2})?")
-_HEADINGS = {"label", "labels", "class", "classid", "classindex", "category", "target", "y"}
+_WHOLE = re.compile(r"'?\+?(-?[0-9]{1,9})([.,]0{1,2})?")
+# The likeliest first.
+_HEADINGS = "label", "labels", "labelid", "classid", "classindex", "class", "target", "category"
 
 
 def folder_labels(folder: Path, files: Sequence[Path], inputs: Inputs) -> Array | None:
@@ -29,92 +30,120 @@ def folder_labels(folder: Path, files: Sequence[Path], inputs: Inputs) -> Array 
     return _numbered([own[0] for own in parts], inputs, folder)
 
 
-def table_labels(table: Path, folder: Path, files: Sequence[Path], inputs: Inputs) -> Array | None:
-    """A CSV file has a row for each file, with its name and its label."""
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    cells: list[str]
+    files: list[Path | None]
+    """What each cell names."""
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+    def file(self, column: int) -> Path | None:
+        return self.files[column] if column < len(self.files) else None
+
+
+def read_table(
+    table: Path, folder: Path, files: Sequence[Path], inputs: Inputs
+) -> tuple[list[Path], Array | None]:
+    """The files that are samples, and their labels.
+
+    Files in a second column of names, such as masks, are no samples. Every other one needs a row.
+    """
     index, text = _Index(folder, files), read_text(table)
-    tables = [_rows(text, delimiter, table) for delimiter in ",;\t|"]
-    # The right delimiter and column are those with which the most cells name a file.
-    hits = Counter(
-        (which, column)
-        for which, rows in enumerate(tables)
-        for _, row in rows
-        for column, cell in enumerate(row)
-        if len(row) > 1 and index.find(cell) is not None
-    )
-    if not hits:
+    readings = [_rows(table, text, delimiter, index) for delimiter in ",;\t|"]
+    columns = [
+        (rows, column)
+        for rows in readings
+        for column in sorted({at for row in rows for at, file in enumerate(row.files) if file})
+    ]
+    if not columns:
         raise UserError(
             f"{table} names no file of {folder}. Give it rows such as {files[0].name},3"
         )
-    which, names = max(hits, key=lambda key: (hits[key], _suffixed(tables[key[0]], key[1])))
-    rows = [
-        (n, row, index.find(row[names]) if names < len(row) else None) for n, row in tables[which]
-    ]
-    start = next(at for at, (*_, file) in enumerate(rows) if file is not None)
-    body = [(line, row, file) for line, row, file in rows if file is not None]
-    column = _label_column(table, rows[start - 1][1] if start else [], [r[1] for r in body], names)
-    found: dict[int, str] = {}
-    for line, row, file in body:
-        if (label := "".join(row[column : column + 1])) and found.setdefault(file, label) != label:
+    rows, names = max(columns, key=lambda pair: _naming(*pair))
+    body = {row.line: (row, file) for row in rows if (file := row.file(names))}
+    above = [row for row in rows if row.line < min(body)]
+    column = _label_column(above[-1].cells if above else [], [r for r, _ in body.values()], names)
+    found: dict[Path, str] = {}
+    for row, file in body.values():
+        label = "" if column is None else row.cell(column)
+        if column is not None and not label:
+            raise UserError(f"{table}, line {row.line}: {row.cell(names)} has no label.")
+        if found.setdefault(file, label) != label:
             raise UserError(
-                f"{table}, line {line}: {row[names]} has the labels {found[file]} and {label}."
+                f"{table}, line {row.line}: {row.cell(names)} has two labels, "
+                f"{found[file]} and {label}."
             )
-    if missing := [path.relative_to(folder) for at, path in enumerate(files) if at not in found]:
-        raise UserError(f"{table} has no label for {some(missing, 3)}. Give each file a row.")
-    return _numbered([found[at] for at in range(len(files))], inputs, table)
+    named = {
+        file
+        for row, _ in body.values()
+        for cell, file in zip(row.cells, row.files, strict=True)
+        if "." in cell
+    }
+    if missing := [p.relative_to(folder) for p in files if p not in found and p not in named]:
+        raise UserError(f"{table} has no row for {some(missing, 3)}. Give each file one.")
+    samples = [path for path in files if path in found]
+    if column is None:
+        inputs.note(f"{table} gives no labels, since no column is headed 'label'.")
+        return samples, None
+    return samples, _numbered([found[path] for path in samples], inputs, table)
 
 
-def _rows(text: str, delimiter: str, table: Path) -> list[tuple[int, list[str]]]:
+def _rows(table: Path, text: str, delimiter: str, index: "_Index") -> list[_Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except csv.Error as error:
         raise UserError(f"{table}, line {reader.line_num}: {error}.") from error
-    return [(line, row) for line, row in rows if any(row)]
+    return [_Row(line, row, list(map(index.find, row))) for line, row in rows if any(row)]
 
 
-def _suffixed(rows: list[tuple[int, list[str]]], column: int) -> int:
-    """Breaks a tie between 3.png and a row number or label that is also a file's stem."""
-    return sum("." in "".join(row[column : column + 1]) for _, row in rows)
+def _naming(rows: list[_Row], column: int) -> tuple[int, int]:
+    """How well a column names the files. A row number can be a stem too, so suffixes break ties."""
+    hits = [row for row in rows if row.file(column)]
+    return len({row.file(column) for row in hits}), sum("." in row.cell(column) for row in hits)
 
 
-def _label_column(table: Path, header: list[str], body: list[list[str]], names: int) -> int:
-    filled = {column for row in body for column, cell in enumerate(row) if cell} - {names}
-    headings = [re.sub(r"[\W_]", "", cell).casefold() for cell in header]
-    titled = {column for column, heading in enumerate(headings) if heading in _HEADINGS}
-    for candidates in (filled & titled, filled):
-        if len(candidates) == 1:
-            return candidates.pop()
-    raise UserError(f"{table}: cannot tell which column holds the labels. Head it 'label'.")
+def _label_column(header: list[str], body: list[_Row], names: int) -> int | None:
+    """The one with a label's heading, or the only other one."""
+    filled = {column for row in body for column, cell in enumerate(row.cells) if cell} - {names}
+    headings = {re.sub(r"[\W_]", "", cell).casefold(): at for at, cell in enumerate(header)}
+    titled = (headings[name] for name in _HEADINGS if headings.get(name) in filled)
+    return next(titled, min(filled) if len(filled) == 1 else None)
 
 
 class _Index:
     """Finds a file by its path or its name, with or without the suffix, where that is unique."""
 
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
-        self.exact = {path.relative_to(folder).as_posix(): at for at, path in enumerate(files)}
-        self.known: dict[str, int | None] = {}
-        for name, at in self.exact.items():
+        self.exact = {path.relative_to(folder).as_posix(): path for path in files}
+        self.known: dict[str, Path | None] = {}
+        for name, file in self.exact.items():
             path = Path(folded(name))
             for key in {str(path), str(path.with_suffix("")), path.name, path.stem}:
-                self.known[key] = None if key in self.known else at
-        self.prefixes = [
-            folded(str(base)) + "/" for base in (folder.absolute(), folder, folder.name)
-        ]
+                self.known[key] = None if key in self.known else file
+        bases = folder.absolute(), folder, folder.absolute().name
+        self.prefixes = ["", *(folded(str(base)) + "/" for base in bases)]
 
-    def find(self, cell: str) -> int | None:
+    def find(self, cell: str) -> Path | None:
         if cell in self.exact:
             return self.exact[cell]
         name = folded(cell)
-        tries = (self.known.get(name.removeprefix(prefix)) for prefix in ("", *self.prefixes))
-        return next((at for at in tries if at is not None), None)
+        return next(
+            filter(None, (self.known.get(name.removeprefix(p)) for p in self.prefixes)), None
+        )
 
 
 def _numbered(labels: list[str], inputs: Inputs, where: Path) -> Array | None:
-    """Numbers stand for themselves. Names count in alphabetical order, as Keras's loader has it."""
+    """Numbers stand for themselves. Names count in sorted order, as in Keras and torchvision."""
     numbers = [_WHOLE.fullmatch(label) for label in labels]
     if all(numbers):
         return np.array([int(match[1]) for match in numbers if match])
-    order = {name: number for number, name in enumerate(sorted(set(labels)))}
+    # Cat and cat are one class, which sorts as it is first spelled.
+    spelled = {label.casefold(): label for label in reversed(labels)}
+    order = {name: number for number, name in enumerate(sorted(spelled.values()))}
     outputs = inputs.model.main.outputs
     classes = outputs[0].shape[-1] if outputs and outputs[0].shape else 0
     if len(order) != classes:
@@ -123,4 +152,4 @@ def _numbered(labels: list[str], inputs: Inputs, where: Path) -> Array | None:
             f"({some(order, 3)}), and the model has {classes}. Label by class number instead."
         )
         return None
-    return np.array([order[label] for label in labels])
+    return np.array([order[spelled[label.casefold()]] for label in labels])

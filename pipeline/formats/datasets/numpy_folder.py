@@ -66,7 +66,7 @@ def _named(
             raise UserError(f"{where}: {names[0]} has a label, and {names[index]} has none.")
         return found
 
-    labels = None if sample(0)[1] is None else Rows((len(names),), label, slow=True)
+    labels = None if sample(0)[1] is None else Rows((len(names),), label)
     return Source(where, len(names), lambda index: sample(index)[0], labels, names, slow=True)
 
 

@@ -8,7 +8,7 @@ from pipeline.errors import UserError, some
 from pipeline.formats.datasets import detect
 from pipeline.formats.datasets.function import open_function
 from pipeline.formats.datasets.inputs import Inputs
-from pipeline.formats.datasets.labels import folder_labels, table_labels
+from pipeline.formats.datasets.labels import folder_labels, read_table
 from pipeline.formats.datasets.memory import OFFERED, open_memory
 from pipeline.formats.datasets.numpy_files import open_npy, open_npz
 from pipeline.formats.datasets.numpy_folder import open_numpy_folder
@@ -26,7 +26,7 @@ class Request:
     path: str
     format: DataFormat
     preprocessing: Preprocessing
-    labels_file: str | None = None
+    labels_file: Path | None = None
     most: int | None = None
 
 
@@ -54,9 +54,7 @@ def _open_file(path: Path, kind: DataFormat, request: Request, inputs: Inputs) -
     if kind is DataFormat.npz:
         return open_npz(path, inputs)
     if kind is DataFormat.npy:
-        return open_npy(
-            {path.stem: path} if len(inputs) > 1 else {"array": path}, inputs, str(path)
-        )
+        return open_npy({"array": path}, inputs, str(path))
     if kind is DataFormat.list:
         return open_list(path, inputs)
     if kind is DataFormat.h5:
@@ -72,18 +70,17 @@ def _open_folder(folder: Path, request: Request, inputs: Inputs) -> tuple[Source
         raise UserError(f"{request.key}: the format {kind} needs a file, and {folder} is a folder.")
     found = files_in(folder, deep=kind is not DataFormat.dir)
     own = next((p for p in found if p.parent == folder and p.name.lower() == "labels.csv"), None)
-    table = Path(request.labels_file).expanduser() if request.labels_file else own
+    table = request.labels_file or own
     found = [p for p in found if p != own and not (table and p.absolute() == table.absolute())]
     kind = detect.folder_format(found) if kind is DataFormat.auto else kind
-    if kind is DataFormat.dir:
-        files = [path for path in found if path.parent == folder]
-    else:
-        files = [path for path in found if detect.kind_of(path) is kind]
-    if not files:
+    if not (files := detect.sample_files(folder, found, kind)):
         raise UserError(f"{request.key}: the folder {folder} holds no samples.")
+    labels = None
+    if table:
+        files, labels = read_table(table, folder, files, inputs)
     if skipped := sorted(set(found) - set(files)):
         names = some((path.relative_to(folder) for path in skipped), 3)
-        inputs.note(f"Not read from {folder}, which has the format {kind}: {names}.")
+        inputs.note(f"These files of {folder} are not taken as samples: {names}.")
     one_each = True
     if kind is DataFormat.images:
         from pipeline.formats.datasets.images import open_images
@@ -96,9 +93,8 @@ def _open_folder(folder: Path, request: Request, inputs: Inputs) -> tuple[Source
     if table and not one_each:
         raise _unlabelled(request)
     if table:
-        labels = table_labels(table, folder, files, inputs)
-        source = replace(source, labels=labels, files=[*files, table])
-    elif one_each and source.labels is None:
+        return replace(source, labels=labels, files=[*files, own] if own else files), kind
+    if one_each and source.labels is None:
         source = replace(source, labels=folder_labels(folder, files, inputs))
     return source, kind
 

@@ -1,6 +1,5 @@
 """ONE's files of raw bytes: a list of them, or a directory."""
 
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -25,14 +24,13 @@ def _size(item: Input) -> int:
 
 
 def from_bytes(item: Input, values: Array) -> Array:
-    """The bytes of `values` as the input's own type. One dynamic dimension follows their count."""
+    """The bytes of `values` in the input's own type, and in the shape that the model stores."""
     content, dtype = values.reshape(-1).view(np.uint8), item.tensor.dtype.numpy
-    shape = item.shape if item.shape.count(-1) == 1 else item.tensor.shape
-    unit = abs(math.prod(shape)) * dtype.itemsize
-    if len(content) != unit and (-1 not in shape or not unit or len(content) % unit):
+    shape = item.tensor.shape
+    if len(content) != _size(item):
         raise Unfit(
             f"has {len(content):,} bytes for {item}, which takes {_size(item):,} "
-            f"({item.tensor.dtype} {list(item.shape)})."
+            f"({item.tensor.dtype} {list(shape)})."
         )
     return (content != 0 if dtype.kind == "b" else content.view(dtype)).reshape(shape)
 

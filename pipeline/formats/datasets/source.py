@@ -103,12 +103,18 @@ def samples_of(source: Source, inputs: Inputs, most: int | None = None) -> Sampl
             f"{source.where} has {len(source.labels)} labels for {source.count} samples. "
             "Give one for each sample, or none."
         )
-    source = _in_batches(source, inputs)
+    first = source.sample(0)
+    for item, values in zip(inputs, first, strict=True):
+        if values.dtype == np.uint8 and item.tensor.is_float:
+            inputs.note(f"{source.where} holds uint8 values, which feed the float {item} unscaled.")
+    source = replace(source, labels=_labels(source))
+    if (size := inputs.rows_per_sample([values.shape for values in first])) > 1:
+        source = _in_batches(source, inputs, size)
 
     def converted(index: int) -> Sample:
         return list(map(Input.converted, inputs, source.read(index)))
 
-    samples = Samples(converted, range(source.count), _labels(source), source.digest)
+    samples = Samples(converted, range(source.count), source.labels, source.digest)
     if most is not None:
         samples = samples.spread(most)
     found = (each if source.slow else map)(lambda i: source.sample(i, inputs), samples.indices)
@@ -122,17 +128,15 @@ def samples_of(source: Source, inputs: Inputs, most: int | None = None) -> Sampl
     return replace(samples, read=lambda index: [stored.read() for stored in kept[index]])
 
 
-def _in_batches(source: Source, inputs: Inputs) -> Source:
+def _in_batches(source: Source, inputs: Inputs, size: int) -> Source:
     """For a model with a fixed batch of several rows, joins samples that are one row each."""
-    size = inputs.rows_per_sample([values.shape for values in source.sample(0)])
-    if size == 1:
-        return source
     count, left = divmod(source.count, size)
     if left:
         raise UserError(
             f"{source.where} holds {source.count} samples without a batch axis, and the model's "
             f"{inputs[0]} takes the shape {list(inputs[0].shape)}. Give a multiple of {size}."
         )
+    inputs.note(f"The model takes batches of {size}, so {size} rows of the data make one sample.")
     singles = [item.one_row() for item in inputs]
 
     def read(index: int) -> Sample:
@@ -148,9 +152,16 @@ def _in_batches(source: Source, inputs: Inputs) -> Source:
 def _labels(source: Source) -> Array | Sequence[Array] | None:
     """Class numbers are held in memory, as integers. Larger labels, such as masks, are not."""
     labels = source.labels
-    if labels is None or any(np.size(label) != 1 for label in labels):
-        return labels
-    found = np.array([np.ravel(label)[0] for label in labels])
+    if labels is None:
+        return None
+    if np.size(labels[0]) != 1:
+        if not source.slow:
+            return labels
+        kept = list(map(Spill().add, labels))
+        return Rows((len(kept),), lambda index: kept[index].read())
+    found = np.concatenate([np.ravel(label) for label in labels])
+    if len(found) != source.count:
+        return labels  # Samples with batches of several sizes.
     with np.errstate(invalid="ignore"):
         whole = found.dtype.kind in "biuf" and (found.astype(np.int64) == found).all()
     return found.astype(np.int64) if whole else found
