@@ -56,8 +56,10 @@ def test_weights_come_back_and_approach_their_entropy(dtype, std):
     assert len(coded) < 1.04 * -(counts * np.log2(counts / counts.sum())).sum() / 8
 
 
-def test_tensors_that_would_grow_stay_plain():
-    assert not compressible(weights(DType.int8, 40, count=100))
+def test_the_file_never_grows():
+    for count in range(20, 600, 7):
+        model = weights(DType.int8, 10, count)
+        assert len(serialize(with_streams(model, compressible(model)))) <= len(serialize(model))
 
 
 def test_damaged_streams_are_refused():

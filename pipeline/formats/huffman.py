@@ -21,6 +21,8 @@ _PLANE = "<BQ"
 # No symbol counts as rarer than one in 2**20, which keeps codes within the decoder's 31 bits.
 _RAREST = 20
 _COUNTED_AT_ONCE = 2**20
+# The tensor's flag, its longer table and the buffer's padding can eat a smaller saving.
+_LEAST_SAVING = 64
 
 
 def encode(plain: Array, planes: int = 1) -> bytes:
@@ -85,7 +87,7 @@ def compressible(model: Model) -> dict[Tensor, Array]:
             if id(tensor.data) not in streams:
                 stream = encode(plain, tensor.data.itemsize)
                 streams[id(tensor.data)] = np.frombuffer(stream, np.uint8)
-            if len(streams[id(tensor.data)]) < len(plain):
+            if len(streams[id(tensor.data)]) + _LEAST_SAVING <= len(plain):
                 found[tensor] = streams[id(tensor.data)]
     return found
 
