@@ -6,9 +6,10 @@ sweeps start from Hydra's parts. Those in `_internal` are the reason for the bou
 
 import gc
 import os
+import re
 import sys
 from argparse import Namespace
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -44,7 +45,9 @@ def dispatch(arguments: list[str]) -> None:
     if sum(map(bool, (args.run, args.multirun, args.cfg, args.info, args.shell_completion))) > 1:
         raise UserError("Give only one of --run, --multirun, --cfg, --info, --shell-completion.")
     if args.help:
-        _show(["hydra/help=examples", "--help"])
+        with redirect_stdout(StringIO()) as page, suppress(SystemExit):
+            _show(["hydra/help=examples", "--help"])
+        print(re.sub(r", _\w+", "", page.getvalue()).rstrip())  # Such options are parts of others.
     elif args.hydra_help or args.cfg or args.info or args.shell_completion:
         _show([*overrides, *(word for word in arguments if word not in args.overrides)])
     else:

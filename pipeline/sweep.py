@@ -1,8 +1,10 @@
 """A sweep: Hydra's sweeper picks the jobs, and their results become one table."""
 
 from pathlib import Path
+from typing import Any
 
 from hydra.core.plugins import Plugins
+from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
@@ -20,16 +22,11 @@ def sweep(config: DictConfig, context: HydraContext) -> None:
     # Every job is composed with these, also on a worker with another working directory.
     config.hydra.overrides.hydra.append(as_typed(f"hydra.sweep.dir={directory}"))
     fit_launcher(config)
-    name, task = config.hydra.job.config_name, SweepTask()
+    name = config.hydra.job.config_name
     context.callbacks.on_multirun_start(config=config, config_name=name)
-    sweeper = Plugins.instance().instantiate_sweeper(
-        hydra_context=context, task_function=task, config=config
-    )
-    assert sweeper.launcher is not None
-    supervisor = sweeper.launcher = Supervisor(sweeper.launcher, directory)
-    supervisor.setup(hydra_context=context, task_function=task, config=config)
-    # The sweeper would refuse every job for the sake of one that does not compose.
-    sweeper.validate_batch_is_legal = lambda batch: None  # type: ignore[method-assign]
+    supervisor = Supervisor(directory)
+    supervisor.setup(hydra_context=context, task_function=SweepTask(), config=config)
+    sweeper = _sweeper(config, context, supervisor)
     arguments = OmegaConf.to_container(config.hydra.overrides.task)
     assert isinstance(arguments, list)
     try:
@@ -48,3 +45,18 @@ def sweep(config: DictConfig, context: HydraContext) -> None:
             f"{len(table.failed)} of {len(table.rows)} runs failed. "
             f"{directory / 'summary.csv'} gives each one's reason."
         )
+
+
+def _sweeper(config: DictConfig, context: HydraContext, supervisor: Supervisor) -> Sweeper:
+    """Hydra has no hook for this: a sweeper gets its launcher from the registry of plug-ins."""
+    plugins: Any = Plugins.instance()
+    plugins.instantiate_launcher = lambda *_, **__: supervisor
+    try:
+        sweeper: Sweeper = plugins.instantiate_sweeper(
+            hydra_context=context, task_function=supervisor.task, config=config
+        )
+    finally:
+        del plugins.instantiate_launcher
+    # It would refuse every job for the sake of one that does not compose.
+    sweeper.validate_batch_is_legal = lambda batch: None  # type: ignore[method-assign]
+    return sweeper

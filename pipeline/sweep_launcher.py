@@ -9,6 +9,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus, filter_overrides
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
@@ -30,8 +31,8 @@ _DEATHS = ("TerminatedWorkerError", "WorkerCrashedError", "OutOfMemoryError", "N
 class Supervisor(Launcher):
     """A job that does not compose, or that kills its process, fails like any other."""
 
-    def __init__(self, launcher: Launcher, directory: Path) -> None:
-        self.launcher, self.directory = launcher, directory
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
         self.jobs: list[Job] = []
 
     def setup(
@@ -39,6 +40,9 @@ class Supervisor(Launcher):
     ) -> None:
         assert isinstance(task_function, SweepTask)
         self.loader, self.task, self.config = hydra_context.config_loader, task_function, config
+        self.launcher = Plugins.instance().instantiate_launcher(
+            hydra_context, task_function, config
+        )
 
     def launch(self, job_overrides: Batch, initial_job_idx: int) -> Sequence[JobReturn]:
         if launcher_name(self.config) != "BasicLauncher":

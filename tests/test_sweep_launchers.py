@@ -47,7 +47,7 @@ def needs(module, extra):
     return pytest.mark.skipif(
         not importlib.util.find_spec("hydra_plugins")
         or not importlib.util.find_spec(f"hydra_plugins.{module}"),
-        reason=f"the extra `{extra}` is not installed",
+        reason=f"{extra} is not installed",
     )
 
 
@@ -74,7 +74,7 @@ def probe(folder):
     return json.loads((folder / "result.json").read_text())["probe"]
 
 
-@needs("hydra_joblib_launcher", "joblib")
+@needs("hydra_joblib_launcher", "the extra `joblib`")
 def test_joblib_equals_the_serial_sweep_and_shares_the_cores(cli, tmp_path, serial):
     done = cli(*SWEEP, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=out")
     assert done.returncode == 0, done.stderr
@@ -83,7 +83,7 @@ def test_joblib_equals_the_serial_sweep_and_shares_the_cores(cli, tmp_path, seri
     assert probe(tmp_path / "out/0") == {"threads": min(max(1, cores() // 2), 16), "blas": [1]}
 
 
-@needs("hydra_joblib_launcher", "joblib")
+@needs("hydra_joblib_launcher", "the extra `joblib`")
 def test_joblib_outlives_a_dead_worker_and_keeps_the_users_threads(cli, tmp_path):
     write_stage(tmp_path)
     launcher = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "threads=3"
@@ -95,6 +95,15 @@ def test_joblib_outlives_a_dead_worker_and_keeps_the_users_threads(cli, tmp_path
     rows = rows_of(tmp_path / "out")
     assert "died" in rows[0]["reason"]
     assert rows[1]["status"] == "ok"
+
+
+@needs("hydra_optuna_sweeper", "hydra-optuna-sweeper")
+def test_optuna_does_not_choose_a_failed_job(cli, tmp_path):
+    write_stage(tmp_path)
+    search = "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "probe.fault=choice(bug,none)"
+    assert cli(*FAULTY, *search).returncode == 1
+    assert "fault: none" in (tmp_path / "out/optimization_results.yaml").read_text()
+    assert sorted(row["status"] for row in rows_of(tmp_path / "out")) == ["failed", "ok"]
 
 
 @pytest.fixture
@@ -126,7 +135,7 @@ def isolated(tmp_path):
         )
 
 
-@needs("hydra_ray_launcher", "ray")
+@needs("hydra_ray_launcher", "the extra `ray`")
 def test_ray_equals_the_serial_sweep(isolated, tmp_path, serial):
     command = sys.executable, "-m", "pipeline", *SWEEP, "hydra/launcher=ray", "hydra.sweep.dir=out"
     retries = "+hydra.launcher.ray.remote.max_retries=0"

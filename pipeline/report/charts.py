@@ -10,14 +10,13 @@ from pipeline.report.layers import Layer, Span
 Chart = dict[str, Any]
 
 BLUE, ORANGE, GREY = "#2f6fb5", "#d9730d", "#9aa3ad"
-# More points than this get no markers or gaps.
+# More points than this get no markers.
 _CROWD = 150
 
 
 def _text(name: str, most: int = 90) -> str:
-    """Plotly reads tags in its labels. A name's two ends tell it from others best."""
-    short = name if len(name) <= most else f"{name[: most // 2]}…{name[-most // 2 + 1 :]}"
-    return escape(short, quote=False)
+    """Plotly reads tags in its labels. Long names tend to differ in their ends."""
+    return escape(name if len(name) <= most else f"…{name[1 - most :]}", quote=False)
 
 
 def _axis(title: str, **settings: Any) -> dict[str, Any]:
@@ -82,7 +81,7 @@ def ranges(spans: Sequence[Span]) -> Chart:
         "hovertext": [f"{span.observed[0]:.4g} to {span.observed[1]:.4g}" for span in spans],
         "hoverinfo": "text",
     }
-    labels = [_text(span.name, 40) for span in spans]
+    labels = [f"{_text(span.name, 36)} #{span.layer.index}" for span in spans]
     layout = {
         "xaxis": _axis("", tickvals=[0, 1], ticktext=["lowest level", "highest level"]),
         "yaxis": _axis("", tickvals=rows, ticktext=labels, autorange="reversed", zeroline=False),

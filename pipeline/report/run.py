@@ -15,6 +15,7 @@ from pipeline.report.layers import Layer, Span, worst_spans
 from pipeline.report.page import write_page
 
 WORST_LAYERS, WORST_TENSORS = 8, 12
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
 def write_run_report(
@@ -56,7 +57,7 @@ def write_run_report(
         ROW=ROW,
         spans=spans,
         overrides=typed.read_text("utf-8") if typed.is_file() else None,
-        config=yaml.safe_dump(record.get("config"), sort_keys=False, allow_unicode=True),
+        config=yaml.dump(record.get("config"), Dumper=_DUMPER, sort_keys=False, allow_unicode=True),
     )
 
 

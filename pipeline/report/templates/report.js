@@ -51,10 +51,6 @@ function navigateGraph() {
     const box = event.currentTarget.getBoundingClientRect();
     goTo(rows[Math.floor(((event.clientX - box.left) / box.width) * rows.length)]?.id);
   });
-  // A name that is cut short shows in full under the pointer.
-  one(".pane").addEventListener("mouseover", ({ target }) => {
-    if (target.matches(".name")) target.title = target.textContent;
-  });
 }
 
 function sortRuns() {
@@ -72,6 +68,10 @@ function sortRuns() {
   });
 }
 
+// A name that is cut short shows in full under the pointer.
+addEventListener("mouseover", ({ target }) => {
+  if (target.matches?.("bdi")) target.title = target.textContent;
+});
 if (one("#graph")) navigateGraph();
 if (one("#runs")) sortRuns();
 drawCharts().then(() => (document.body.dataset.ready = "true"));
