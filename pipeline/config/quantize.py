@@ -41,6 +41,7 @@ class QuantizeConfig(StageConfig):
     save_min_max: bool = False
     quant_config: str | None = None
     weight_bits: int = 8
+    hybrid: bool = False
     allow_float: bool = True
     guards: bool = True
     levels: list[Any] | None = "${solver.levels}"  # type: ignore[assignment]

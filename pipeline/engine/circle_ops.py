@@ -1,6 +1,7 @@
 """Circle's own operators, in LiteRT's."""
 
 from collections.abc import Callable
+from itertools import chain, repeat
 
 from pipeline.errors import UserError
 from pipeline.graph import Operator, Tensor
@@ -43,9 +44,17 @@ def _rope(b: Builder, op: Operator) -> None:
 
 
 def _gru(b: Builder, op: Operator) -> None:
-    """Unrolled over axis 0. As in ONE, the first weights act on the input and the second on h."""
+    """Unrolled over axis 0. As in ONE, the first weights act on the input and the second on h.
+
+    The schema names them the other way round, and some files have the shapes to match.
+    """
     x, on_input, input_bias, on_state, state_bias, state = op.inputs
     assert x and on_input and on_state and state
+    if on_input.shape[-1:] != x.shape[-1:]:
+        on_input, input_bias, on_state, state_bias = on_state, state_bias, on_input, input_bias
+    width = state.shape[-1] if state.shape else 0
+    if (on_input.shape, on_state.shape) != ((3 * width, *x.shape[2:]), (3 * width, width)):
+        raise UserError(f"The weights of {op} do not fit {x} and {state}. Export the model again.")
 
     def gates(source: Tensor, weights: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
         shape = source.size // weights.shape[1], weights.shape[0]
@@ -63,6 +72,19 @@ def _gru(b: Builder, op: Operator) -> None:
     b.reshape(result, op.outputs[0].shape, into=op.outputs[0])
 
 
+def _reshape(b: Builder, op: Operator) -> None:
+    """In Circle the shape may be left to the output, and a 0 in it keeps the input's size."""
+    x, given, made = op.sources[0], op.input(1), op.outputs[0]
+    sizes = given.data if given else op.option("newShape")
+    if given is None and sizes is None:
+        b.reshape(x, made.shape_signature or made.shape, into=made)
+    elif sizes is not None and x.size and 0 in sizes:
+        kept = chain(x.shape, repeat(0))
+        b.reshape(x, [size or own for size, own in zip(sizes, kept, strict=False)], into=made)
+    else:
+        b.operators.append(op)
+
+
 def _unsupported(b: Builder, op: Operator) -> None:
     raise UserError(
         f"{op} has no counterpart in LiteRT, so the model cannot be run. Give a model that holds "
@@ -75,5 +97,6 @@ LOWERINGS: dict[str, Callable[[Builder, Operator], None]] = {
     "RMS_NORM": _rms_norm,
     "ROPE": _rope,
     "GRU": _gru,
+    "RESHAPE": _reshape,
     **dict.fromkeys(("BCQ_FULLY_CONNECTED", "BCQ_GATHER", "RUN_MODEL", "ATTENTION"), _unsupported),
 }

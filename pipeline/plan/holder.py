@@ -48,6 +48,8 @@ def _inited(slot: Slot) -> bool:
 
 
 def _put(slots: list[Slot], index: int, params: Iterable[QuantParam]) -> None:
+    if index < 0:
+        raise IndexError(f"A slot's index cannot be {index}.")
     slots += [_UNSET] * (index + 1 - len(slots))
     slots[index] = tuple(params)
 
@@ -60,6 +62,9 @@ class QuantParamHolder:
     outputs: list[Slot] = field(default_factory=list)
     quant_type: QuantType = QuantType.QUANT_NONE
     enable_huffman_code: bool = False
+
+    def __post_init__(self) -> None:
+        self.inputs, self.outputs = list(map(tuple, self.inputs)), list(map(tuple, self.outputs))
 
     @staticmethod
     def sized(inputs: int, outputs: int) -> "QuantParamHolder":

@@ -33,7 +33,7 @@ class LayerFile:
             raise UserError(
                 f"Cannot read quantize.quant_config {path}: {error.strerror}."
             ) from error
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise UserError(f"{path} is not valid JSON: {error}.") from error
         content = _checked(content, _FILE_KEYS, str(path))
         dtype, granularity = (content.get(key) for key in _FILE_KEYS[:2])
@@ -120,7 +120,7 @@ def resolve_layers(
 
 def _precision(entry: Mapping[str, Any], target: Target, default: Precision) -> Precision:
     where = f"The layer setting {dict(entry)}"
-    if not entry.keys() & {*SELECTORS, "alternate"}:
+    if all(entry.get(key) is None for key in (*SELECTORS, "alternate")):
         raise UserError(f"{where} selects nothing. Give it one of {', '.join(SELECTORS)}.")
     if not entry.keys() & {"dtype", "granularity", "weight_bits"}:
         raise UserError(f"{where} sets nothing. Give it dtype, granularity or weight_bits.")

@@ -33,20 +33,29 @@ class Direct(Chain):
         """A quantized model is edited as its file has it."""
         if not STEPS[self.algorithm].takes_float:
             return source
-        if self.guards:
-            return model
         # ONE leaves a layer alone if its weights are integers already.
-        hybrids = {
-            op.layer: {index: op.sources[index]}
-            for op in source.operators
-            if op.code in LAYERS and op.sources[index := LAYERS[op.code].weights].is_quantized
-        }
-        layers = (op for op in model.operators if op.layer in hybrids and op.code in LAYERS)
-        return model.replacing({op: [op.with_inputs(hybrids[op.layer])] for op in layers})
+        return model if self.guards else with_stored_weights(model, source)
 
     def check(self, source: Model, model: Model, target: Target) -> None:
-        self.check_steps(self.start(source, model), target)
+        start = self.start(source, model)
+        if sparse := next((t for t in start.tensors if t.is_sparse and t.is_quantized), None):
+            raise UserError(
+                f"quantize={self.algorithm} cannot edit the sparse integers of {sparse.name!r}. "
+                "Quantize the float model, and name this algorithm in quantize.then."
+            )
+        self.check_steps(start, target)
 
     def run(self, run: Run, source: Model, model: Model, target: Target) -> Artifacts:
         start, finish = self.start(source, model), self.finish(run, target)
         return {"solution": Solution(), "finish": lambda _: finish(start)}
+
+
+def with_stored_weights(model: Model, source: Model) -> Model:
+    """The float model, with the integer weights back that loading turned into floats."""
+    hybrids = {
+        op.layer: {index: op.sources[index]}
+        for op in source.operators
+        if op.code in LAYERS and op.sources[index := LAYERS[op.code].weights].is_quantized
+    }
+    layers = (op for op in model.operators if op.layer in hybrids and op.code in LAYERS)
+    return model.replacing({op: [op.with_inputs(hybrids[op.layer])] for op in layers})

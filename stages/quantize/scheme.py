@@ -5,6 +5,8 @@ from dataclasses import replace
 from pipeline.graph import Model
 from pipeline.plan.scheme import Scheme
 from pipeline.plan.weights import with_rounded_weights
+from pipeline.targets import onert
+from stages.quantize.onert import rounding_once
 from stages.quantize.step import Step
 
 _PRECISION_KEYS = (
@@ -29,6 +31,8 @@ class QuantizeWithMinMax(_SchemeStep):
 
     def __call__(self, model: Model) -> Model:
         """Its work is in the plan, which is applied by now."""
+        if self.target is onert.TARGET and self.config.guards:
+            return model.replacing({op: [rounding_once(op)] for op in model.operators})
         return model
 
 

@@ -33,7 +33,7 @@ Channels = tuple[Tensor, int]
 
 
 class QuantizeWeights(Step):
-    keys = ("input_model_dtype", "output_model_dtype", "granularity", "weight_bits")
+    keys = ("input_model_dtype", "output_model_dtype", "granularity", "weight_bits", "hybrid")
     takes_float = True
 
     @property
@@ -57,6 +57,8 @@ class QuantizeWeights(Step):
             raise UserError(
                 f"quantize=QuantizeWeights has no {self.dtype} with granularity layer. Use channel."
             )
+        if self.config.hybrid and not self.target.native:
+            raise UserError("quantize.hybrid chooses LiteRT's kernels. Use it with target=litert.")
         _ = self.dtype
 
     def __call__(self, model: Model) -> Model:
@@ -67,7 +69,8 @@ class QuantizeWeights(Step):
         rounded = round_channels(wanted, self.dtype, relative=self.config.guards)
         integers = {op: (index, rounded[channels]) for op, (index, channels) in uses.items()}
         if self.target.native:
-            return model.with_graphs(_on_litert(graph, integers) for graph in model.graphs)
+            hybrid = self.config.hybrid
+            return model.with_graphs(_on_litert(g, integers, hybrid=hybrid) for g in model.graphs)
         return model.replacing({op: [op.with_inputs(dict([new]))] for op, new in integers.items()})
 
     def weights_of(self, op: Operator) -> tuple[int, Channels] | None:
@@ -124,16 +127,16 @@ def round_channels(
     }
 
 
-def _on_litert(graph: Graph, integers: dict[Operator, tuple[int, Tensor]]) -> Graph:
-    """Operators read their integer weights directly, or else through a DEQUANTIZE."""
+def _on_litert(graph: Graph, integers: dict[Operator, tuple[int, Tensor]], *, hybrid: bool) -> Graph:
+    """Layers get their weights through a DEQUANTIZE: a hybrid kernel also rounds its input."""
     operators, floats = [], {}
     for op in graph.operators:
         if op in integers:
             index, weights = integers[op]
             bits = weights.dtype.bits
             version = _HYBRID.get(op.code, {}).get(bits)
-            # The lookup kernel starts each row on a whole byte.
-            if version and not (op.code in _TABLES and weights.shape[1] * bits % 8):
+            # The lookup kernel is exact, but starts each row on a whole byte.
+            if version and (weights.shape[1] * bits % 8 == 0 if op.code in _TABLES else hybrid):
                 op = replace(op, version=max(op.version, version))
                 if op.code == "FULLY_CONNECTED" and op.options:
                     op = op.with_options(asymmetricQuantizeInputs=True)

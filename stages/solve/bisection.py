@@ -40,7 +40,7 @@ def read_visq(path: Path) -> dict[str, float]:
         errors = {name: float(e) for name, e in json.loads(path.read_bytes())["error"][0].items()}
     except OSError as error:
         raise UserError(f"Cannot read solver.visq_file {path}: {error.strerror}.") from error
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(
             f"solver.visq_file {path} is no visq file ({error}). It must hold "
             '{"error": [{"<tensor>": <number>, ...}]}, as dump.visq=[TAE] writes.'
