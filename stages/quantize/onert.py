@@ -9,8 +9,8 @@ from pipeline.plan.arithmetic import round_bias
 from pipeline.plan.weights import stored
 from pipeline.targets.rule import LAYERS
 
-# Moving a divisor from here up to an even number changes a layer's gain by 0.5% at most.
-_LEAST_DIVISOR = 200
+# Moving a divisor from here up to an even number changes a layer's gain by 1% at most.
+_LEAST_DIVISOR = 100
 
 
 def for_onert(model: Model) -> Model:

@@ -127,7 +127,9 @@ def round_channels(
     }
 
 
-def _on_litert(graph: Graph, integers: dict[Operator, tuple[int, Tensor]], *, hybrid: bool) -> Graph:
+def _on_litert(
+    graph: Graph, integers: dict[Operator, tuple[int, Tensor]], *, hybrid: bool
+) -> Graph:
     """Layers get their weights through a DEQUANTIZE: a hybrid kernel also rounds its input."""
     operators, floats = [], {}
     for op in graph.operators:
