@@ -3,14 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from pipeline.engine.session import Session
 from pipeline.engine.workers import each
 from pipeline.formats.samples import Samples
-from pipeline.graph import Array, Graph, Model, Operator, Tensor
+from pipeline.graph import Array, DType, Graph, Model, Operator, Tensor
 from pipeline.graph.builder import Builder
+from pipeline.plan.control import called, has_variables, is_stateful
+from pipeline.plan.limits import picks_in_rows
 from pipeline.plan.weights import FLT_MAX
 from pipeline.progress import track
 
@@ -29,12 +32,16 @@ def extremes(model: Model, samples: Samples) -> dict[Tensor, Array]:
     graph = model.main
     tensors = [tensor for tensor in graph.activations if tensor.is_float]
     found: dict[Tensor, Array] = {}
-    if tensors and not any(op.subgraphs for op in graph.operators):
+    stateful = is_stateful(model)
+    if tensors and not stateful and not any(op.subgraphs for op in graph.operators):
         found = _inside(model, tensors, samples)
     if len(found) < len(tensors) or len(model.graphs) > len(model.entries):
-        observer = _Observer(model, skip=set(found))
+        runs = each(_Observer(model, skip=set(found)).sample, samples)
+        if stateful:
+            # Users may reset the state before each sample, or carry it from one to the next.
+            runs = chain(runs, map(_Observer(model, skip=set(), resume=True).sample, samples))
         records: dict[Tensor, list[Array]] = defaultdict(list)
-        for seen in track(each(observer.sample, samples), "calibrate", len(samples)):
+        for seen in track(runs, "calibrate", len(samples) * (1 + stateful)):
             for tensor, record in seen:
                 records[tensor].append(record)
         found |= {tensor: np.stack(rows) for tensor, rows in records.items()}
@@ -42,7 +49,8 @@ def extremes(model: Model, samples: Samples) -> dict[Tensor, Array]:
 
 
 def _logits(graph: Graph) -> dict[Tensor, None]:
-    inputs = (op.sources[0] for op in graph.operators if op.code == "SOFTMAX")
+    """The tensors in which only the values near each row's maximum matter."""
+    inputs = (op.sources[0] for op in graph.operators if op.code == "SOFTMAX" or picks_in_rows(op))
     return dict.fromkeys(t for t in inputs if t.is_float and t.shape and not t.is_constant)
 
 
@@ -112,12 +120,13 @@ class _Watched:
 class _Observer:
     """Looks at whole tensors, and follows IF and WHILE into their graphs."""
 
-    def __init__(self, model: Model, skip: set[Tensor]) -> None:
-        self.model, self.watched = model, {}
-        called = {model.graphs[i] for op in model.operators for i in op.subgraphs}
-        for graph in (model.main, *called):
+    def __init__(self, model: Model, skip: set[Tensor], *, resume: bool = False) -> None:
+        self.model, self.resume, self.watched = model, resume, {}
+        self.followed = {op for op in model.operators if _can_follow(model, op)}
+        bodies = {model.graphs[index] for op in self.followed for index in op.subgraphs}
+        for graph in (model.main, *bodies):
             recorded = [t for t in graph.activations if t.is_float and t not in skip]
-            passed = [t for op in graph.operators if op.subgraphs for t in op.sources]
+            passed = [t for op in graph.operators if op in self.followed for t in op.sources]
             fetched = list(dict.fromkeys((*graph.outputs, *recorded, *passed)))
             session = Session.simulating(model, replace(graph, outputs=tuple(fetched)))
             self.watched[graph] = _Watched(session, fetched, recorded, _logits(graph))
@@ -131,19 +140,30 @@ class _Observer:
         self, graph: Graph, inputs: Sequence[Array], seen: list[tuple[Tensor, Array]]
     ) -> list[Array]:
         watched = self.watched[graph]
-        values = dict(zip(watched.fetched, watched.session.run(inputs), strict=True))
+        outputs = watched.session.run(inputs, resume=self.resume)
+        values = dict(zip(watched.fetched, outputs, strict=True))
         seen += [(t, record_of(values[t], logits=t in watched.logits)) for t in watched.recorded]
         for op in graph.operators:
-            if op.code in ("IF", "WHILE"):
+            if op in self.followed:
                 self.follow(op, [values[tensor] for tensor in op.sources], seen)
         return [values[tensor] for tensor in graph.outputs]
 
     def follow(self, op: Operator, inputs: list[Array], seen: list[tuple[Tensor, Array]]) -> None:
-        def called(role: str) -> Graph:
-            return self.model.graphs[int(op.option(f"{role}SubgraphIndex"))]
-
         if op.code == "IF":
-            self.run(called("then" if inputs[0].all() else "else"), inputs[1:], seen)
+            self.run(
+                called(self.model, op, "then" if inputs[0].all() else "else"), inputs[1:], seen
+            )
             return
-        while self.run(called("cond"), inputs, seen)[0].all():
-            inputs = self.run(called("body"), inputs, seen)
+        while self.run(called(self.model, op, "cond"), inputs, seen)[0].all():
+            inputs = self.run(called(self.model, op, "body"), inputs, seen)
+
+
+def _can_follow(model: Model, op: Operator) -> bool:
+    """A graph that shares variables with its caller cannot run on its own."""
+    if op.code not in ("IF", "WHILE") or any(t.dtype is DType.other for t in op.sources):
+        return False
+    reached = [model.graphs[index] for index in op.subgraphs]
+    for graph in reached:
+        inner = {model.graphs[index] for caller in graph.operators for index in caller.subgraphs}
+        reached += inner.difference(reached)
+    return not has_variables(Model(tuple(reached)))

@@ -15,7 +15,7 @@ from pipeline.graph import DType, Format, Graph, Grid, Model, Operator, Tensor, 
 from pipeline.graph.builder import Builder
 from pipeline.graph.operator import CONVERSIONS, Activation
 from pipeline.plan.divisors import positive_divisors
-from pipeline.targets.rule import LAYERS
+from pipeline.targets.rule import LAYERS, NEED_BIAS
 
 # LiteRT's resolver has no version 1 of these.
 _FIRST_VERSION = {"BROADCAST_TO": 2}
@@ -91,7 +91,7 @@ def with_bias(op: Operator) -> Operator:
     bias, channels = op.input(layer.bias), op.sources[layer.weights].shape[layer.axis]
     if op.option("quantizedBiasType", DType.float32) is not DType.float32:
         op = op.with_options(quantizedBiasType=DType.float32)
-    if bias is None and op.code in ("FULLY_CONNECTED", "TRANSPOSE_CONV"):
+    if bias is None and op.code not in NEED_BIAS:
         return op
     if bias is None or (bias.is_constant and bias.shape != (channels,)):
         values = np.broadcast_to(0 if bias is None else bias.values.reshape(-1), channels)

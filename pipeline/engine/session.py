@@ -16,6 +16,7 @@ from pipeline.formats.writer import serialize
 from pipeline.graph import Array, DType, Format, Graph, Grid, Model, Tensor
 from pipeline.graph.builder import Builder
 from pipeline.plan.arithmetic import round_onto
+from pipeline.plan.control import has_variables, is_stateful
 
 _starting = threading.Lock()
 
@@ -28,7 +29,7 @@ class Session:
         graph = self.graph = model.main
         self._delegate = delegate
         self._fetched = [t for t in dict.fromkeys(graph.outputs) if not t.is_constant]
-        self._stateful = any(tensor.is_variable for tensor in graph.tensors)
+        self._stateful, self._has_variables = is_stateful(model), has_variables(model)
         self._content = serialize(model.calling(replace(graph, outputs=tuple(self._fetched))))
         self._local = threading.local()
 
@@ -47,17 +48,20 @@ class Session:
         """Run any model, or one graph over its tensors, in float with rounding."""
         return Session(lower(model.calling(graph or model.main), rounding))
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        try:
-            return self._run(inputs)
-        except (RuntimeError, ValueError) as error:
-            raise UserError(
-                f"LiteRT cannot run the model: {' '.join(str(error).split())}"
-            ) from error
+    def run(self, inputs: Sequence[Array], *, resume: bool = False) -> list[Array]:
+        """A stateful model starts afresh, or resumes from this thread's last run."""
+        with _explained():
+            return self._run(inputs, resume)
 
-    def _run(self, inputs: Sequence[Array]) -> list[Array]:
+    def prepare(self) -> None:
+        """Raise an error if the runtime rejects the model."""
+        with _explained():
+            self._interpreter([tensor.shape for tensor in self.graph.inputs])
+
+    def _run(self, inputs: Sequence[Array], resume: bool) -> list[Array]:
         local, shapes = self._local, [values.shape for values in inputs]
-        if getattr(local, "shapes", None) != shapes:
+        # Only a new interpreter resets resource variables.
+        if getattr(local, "shapes", None) != shapes or (self._has_variables and not resume):
             local.interpreter, local.shapes = self._interpreter(shapes), shapes
             local.inputs = [entry["index"] for entry in local.interpreter.get_input_details()]
             local.outputs = [entry["index"] for entry in local.interpreter.get_output_details()]
@@ -65,7 +69,7 @@ class Session:
         for index, tensor, values in zip(local.inputs, self.graph.inputs, inputs, strict=True):
             grid = tensor.grid if tensor.is_quantized else None
             interpreter.set_tensor(index, round_onto(values, grid) if grid else values)
-        if self._stateful:
+        if self._stateful and not resume:
             interpreter.reset_all_variables()
         interpreter.invoke()
         found = {}
@@ -92,6 +96,14 @@ class Session:
                 interpreter.resize_tensor_input(details["index"], shape)
         interpreter.allocate_tensors()
         return interpreter
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"LiteRT cannot run the model: {' '.join(str(error).split())}") from error
 
 
 @contextmanager

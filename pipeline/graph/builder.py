@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.graph.operator import Operator, Options
 from pipeline.graph.tensor import DType, Tensor, constant
 
-_TABLES = {"ADD": "AddOptions", "SUB": "SubOptions", "MUL": "MulOptions"}
+_TABLES = {"ADD": "AddOptions", "SUB": "SubOptions", "MUL": "MulOptions", "DIV": "DivOptions"}
 
 
 class Builder:

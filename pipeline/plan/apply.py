@@ -1,16 +1,21 @@
 """Turns a plan into an integer model."""
 
-from collections import Counter
 from dataclasses import replace
 
-from pipeline.graph import Array, DType, Graph, Model, Operator, Tensor, constant
+import numpy as np
+
+from pipeline.engine.lower import with_bias
+from pipeline.graph import Array, DType, Graph, Grid, Model, Operator, Options, Tensor, constant
+from pipeline.graph.operator import Activation
 from pipeline.graph.tensor import ends
 from pipeline.plan.arithmetic import round_bias, round_onto
-from pipeline.plan.divisors import DIVISORS, least_divisor
+from pipeline.plan.conversions import Inserter
+from pipeline.plan.divisors import divisor_index, least_divisor
+from pipeline.plan.limits import MASK_FACTOR
 from pipeline.plan.plan import Plan, Value
-from pipeline.plan.weights import require_finite, stored, without_overflow
-from pipeline.targets.rule import LAYERS
-from pipeline.targets.versions import conversion_version, integer_version
+from pipeline.plan.weights import Fit, require_finite, stored, without_overflow
+from pipeline.targets.rule import LAYERS, NEED_BIAS
+from pipeline.targets.versions import integer_version
 
 # Metadata that refers to tensors and operators by their index in the source.
 _INDEXED_METADATA = ("OfflineMemoryAllocation", "ONE_op_table", "ONE_source_table")
@@ -25,12 +30,11 @@ def apply(plan: Plan) -> Model:
     )
 
 
-class _Builder:
+class _Builder(Inserter):
     def __init__(self, plan: Plan, graph: Graph) -> None:
-        self.plan, self.graph, self.target = plan, graph, plan.scheme.target
+        super().__init__(graph, plan.scheme.target)
+        self.plan, self.graph = plan, graph
         self.tensors: dict[Value, Tensor] = {}
-        self.operators: list[Operator] = []
-        self.names = Counter(tensor.name for tensor in graph.tensors)
 
     def build(self) -> Graph:
         plan = self.plan
@@ -50,10 +54,6 @@ class _Builder:
                 renamed[made] = replace(made, name=self.unique(f"{made.name}_{made.dtype}"))
                 renamed[output] = replace(output, name=made.name)
         return renamed
-
-    def unique(self, name: str) -> str:
-        self.names[name] += 1
-        return name if self.names[name] == 1 else self.unique(f"{name}_{self.names[name]}")
 
     def tensor(self, value: Value) -> Tensor:
         if value not in self.tensors:
@@ -83,8 +83,7 @@ class _Builder:
         code = "QUANTIZE" if value.grid else "DEQUANTIZE"
         made = source.like(self.unique(f"{source.name}_{code.title()}"), value.dtype, value.grid)
         made = replace(made, recorded=self.recorded(value))
-        version = conversion_version(source, made) if self.target.native else 1
-        self.operators.append(Operator(code, (source,), (made,), version=version))
+        self.convert(source, made, self.plan.peaks.get(value.tensor, 0.0))
         return made
 
     def operator(self, op: Operator) -> Operator:
@@ -94,11 +93,11 @@ class _Builder:
             inputs=tuple(self.tensor(value) if value else None for value in plan.uses[op]),
             outputs=tuple(self.tensor(plan.made[tensor]) for tensor in op.outputs),
         )
-        if plan.scheme.guarded and (least := least_divisor(plan, self.graph, op)):
-            index = DIVISORS[op.code]
-            made = made.with_inputs({index: self.at_least(made.sources[index], least)})
+        index = divisor_index(op) if plan.scheme.guarded else None
+        if index is not None and (least := least_divisor(plan, self.graph, op)):
+            made = made.with_inputs({index: self.bound(made.sources[index], "MAXIMUM", least)})
         if op not in plan.rules:
-            return made
+            return with_bias(made) if self.target.native and op.code in LAYERS else made
         if op in plan.fits:
             made = self.with_weights(op, made)
         if op.code == "CAST" and op.options:
@@ -107,29 +106,22 @@ class _Builder:
             )
         if not self.target.native:
             return made
-        if op.code in ("ADD", "SUB") and op.options and made.outputs[0].dtype is DType.int16:
-            made = made.with_options(potScaleInt16=False)
+        if op.code in ("ADD", "SUB") and made.outputs[0].dtype is DType.int16:
+            options = made.options or Options(f"{op.code.title()}Options")
+            made = replace(made, options=options).with_options(potScaleInt16=False)
         return replace(made, version=integer_version(made, plan.rules[op]))
-
-    def at_least(self, source: Tensor, least: float) -> Tensor:
-        floor = constant(self.unique(f"{source.name}_least"), least)
-        made = source.like(self.unique(f"{source.name}_nonzero"), source.dtype, source.grid)
-        if source.grid:
-            floor = stored(floor, round_onto(floor.values, source.grid), source.grid)
-        op = Operator("MAXIMUM", (source, floor), (made,))
-        rule = self.target.rule(op)
-        if source.grid and rule is None:
-            return source
-        if source.grid and rule and self.target.native:
-            op = replace(op, version=integer_version(op, rule))
-        self.operators.append(op)
-        return made
 
     def with_weights(self, op: Operator, made: Operator) -> Operator:
         layer, fit = LAYERS[op.code], self.plan.fits[op]
-        source = made.input(layer.source)
-        assert source and source.grid
-        bits = 32 if source.dtype.bits == 8 else self.target.wide_accumulator_bits
+        source, output = made.input(layer.source), made.outputs[0]
+        assert source and source.grid and output.grid
+        wide = source.dtype.bits == 16
+        bits = self.target.wide_accumulator_bits if wide else 32
+        if fit.bias is None and self.target.native and (wide or op.code in NEED_BIAS):
+            # Without a bias, a 16x8 FULLY_CONNECTED adds up in 32 bits.
+            fit = replace(fit, bias=np.zeros(fit.weights.shape[layer.axis], np.float32))
+        if self.plan.scheme.guarded and op.activation is not Activation.TANH:
+            fit = _within_reach(fit, layer.axis, source.grid, output.grid)
         if fit.bias is not None:
             bias = op.input(layer.bias) or constant(f"{op.name}_bias", fit.bias)
             require_finite(bias, fit.bias)
@@ -140,6 +132,16 @@ class _Builder:
         if fit.bias is not None:
             assert weights.grid
             inputs[layer.bias] = stored(bias, *round_bias(fit.bias, source.grid, weights.grid))
-            if self.target.native and source.dtype is DType.int16 and op.options:
+            if self.target.native and wide and op.options:
                 made = made.with_options(quantizedBiasType=DType.int64)
         return made.with_inputs(inputs)
+
+
+def _within_reach(fit: Fit, axis: int, source: Grid, output: Grid) -> Fit:
+    """Pull in a bias, such as a mask, that saturates its channel whatever the input."""
+    low, high = output.span
+    if fit.bias is None or not np.abs(fit.bias).max() > MASK_FACTOR * (high - low):
+        return fit
+    weights = np.moveaxis(fit.weights.values, axis, 0)
+    reach = max(map(abs, source.span)) * np.abs(weights).reshape(len(weights), -1).sum(1)
+    return replace(fit, bias=np.clip(fit.bias, low - reach, high + reach).astype(np.float32))

@@ -12,6 +12,7 @@ import numpy as np
 from pipeline.errors import UserError, some
 from pipeline.graph import Array, DType, Graph, Operator, Range, Tensor
 from pipeline.plan.arithmetic import exact_channels, round_constant
+from pipeline.plan.control import CARRIERS, MEASURERS, steering
 from pipeline.plan.plan import Plan, Value
 from pipeline.plan.weights import FLT_MAX, require_finite
 from pipeline.targets import FLOAT, Granularity, Precision, Rule, Tie
@@ -20,12 +21,18 @@ from pipeline.targets.rule import LAYERS
 if TYPE_CHECKING:
     from pipeline.plan.recipe import Recipe
 
+# A scale and a zero point for each row take 12 bytes, which shorter rows do not repay.
+SHORTEST_SCALED_ROW = 64
+
 
 def fill(recipe: "Recipe", layers: Mapping[str, Precision]) -> Plan:
-    plan = Plan(recipe.model, recipe.scheme)
+    peaks = recipe.limits(recipe.scheme.default.dtype).peaks
+    plan = Plan(recipe.model, recipe.scheme, recipe.ranges, peaks)
+    steers = steering(recipe.model)
     for op in recipe.model.operators:
-        plan.precisions[op] = recipe.nearest(op, layers.get(op.layer, recipe.scheme.default))
-    if not recipe.scheme.allow_float and (left := floating(plan)):
+        wanted = FLOAT if op in steers else layers.get(op.layer, recipe.scheme.default)
+        plan.precisions[op] = recipe.nearest(op, wanted)
+    if not recipe.scheme.allow_float and (left := _holding_floats(plan)):
         raise UserError(
             f"quantize.allow_float=false, but these operators would stay float32 on "
             f"target={recipe.scheme.target.name}: {some(left)}. "
@@ -41,9 +48,15 @@ def touches_float(op: Operator) -> bool:
     return any(tensor.is_float for tensor in (*op.sources, *op.outputs))
 
 
+def _holding_floats(plan: Plan) -> list[Operator]:
+    left = (op for op, found in plan.precisions.items() if found is FLOAT)
+    return [op for op in left if touches_float(op) and op.code not in MEASURERS]
+
+
 def floating(plan: Plan) -> list[Operator]:
-    """The operators that compute in float32."""
-    return [op for op, found in plan.precisions.items() if found is FLOAT and touches_float(op)]
+    """The operators that compute in float32, less those that only steer or hand values on."""
+    steers = steering(plan.model)
+    return [op for op in _holding_floats(plan) if op.code not in CARRIERS and op not in steers]
 
 
 def pads_with_lowest(op: Operator) -> bool:
@@ -91,27 +104,44 @@ class _Filler:
             plan.rules[op] = rule
         if layer:
             plan.fits[op] = self.recipe.fit(op, precision)
+        dtype = self.working_type(op, rule)
         uses: list[Value | None] = []
         for index, tensor in enumerate(op.inputs):
             if tensor is None or (layer and index in (layer.weights, layer.bias)):
                 uses.append(None)
             elif tensor.is_constant:
-                uses.append(self.constant(op, index, rule))
+                uses.append(self.constant(op, index, rule, dtype))
+            elif op.code in MEASURERS and self.scheme.guarded:
+                uses.append(plan.made.setdefault(tensor, Value(tensor)))
             elif (first := op.inputs.index(tensor)) < index:
                 uses.append(uses[first])
             else:
-                uses.append(self.use(tensor, precision.dtype))
+                uses.append(self.use(tensor, dtype))
         plan.uses[op] = uses
         own = rule if rule and (rule.fixed or rule.whole) else None
         # ONE's kinds pass through the operators that it ties, TF-style pools aside.
         passes = rule and Tie.FORWARD in rule.tie and op.code != "MAX_POOL_2D"
         inherited = next((v.kind for v in plan.data(op).values()), None) if passes else None
         for tensor in op.outputs:
-            value = plan.made[tensor] = self.activation(tensor, precision.dtype, own)
+            value = plan.made[tensor] = self.activation(tensor, dtype, own)
             value.kind, value.pinned = own or inherited, own is not None
             value.has_siblings = len(op.outputs) > 1
-            if not self.scheme.guarded and precision.dtype is not self.default:
+            if not self.scheme.guarded and dtype is not self.default:
                 value.readers += 1  # ONE counts its conversion back to the default, even if unused.
+
+    def working_type(self, op: Operator, rule: Rule | None) -> DType:
+        """A wide lookup keeps its 8-bit table. It gives floats if each row can have a scale."""
+        precision, table = self.plan.precisions[op], op.input(rule.table) if rule else None
+        if not (rule and table and table.is_constant and precision.dtype.bits == 16):
+            return precision.dtype
+        by_row = rule.by_row and precision.granularity is Granularity.channel
+        if (
+            by_row
+            and self.scheme.allow_float
+            and table.size >= SHORTEST_SCALED_ROW * table.shape[0]
+        ):
+            return DType.float32
+        return self.scheme.target.narrow
 
     def use(self, tensor: Tensor, dtype: DType) -> Value:
         """The form of an activation that one more reader gets."""
@@ -152,18 +182,20 @@ class _Filler:
             return self.use(tensor, dtype)
         return self.conversion(through, dtype)
 
-    def constant(self, op: Operator, index: int, rule: Rule | None) -> Value:
+    def constant(self, op: Operator, index: int, rule: Rule | None, dtype: DType) -> Value:
         tensor, precision = op.inputs[index], self.plan.precisions[op]
         assert tensor is not None and tensor.data is not None
         if rule is None or not tensor.is_float or not tensor.size:
             return Value(tensor)
         key = op, index, precision
         if key not in self.recipe.constants:
-            self.recipe.constants[key] = self.new_constant(op, index, tensor, rule)
+            self.recipe.constants[key] = self.new_constant(op, index, rule, dtype)
         return replace(self.recipe.constants[key])
 
-    def new_constant(self, op: Operator, index: int, tensor: Tensor, rule: Rule) -> Value:
-        precision, real = self.plan.precisions[op], tensor.values
+    def new_constant(self, op: Operator, index: int, rule: Rule, dtype: DType) -> Value:
+        precision, tensor = self.plan.precisions[op], op.inputs[index]
+        assert tensor is not None
+        real = tensor.values
         by_channel = index in rule.affine and precision.granularity is Granularity.channel
         if by_channel and real.size == (real.shape[-1:] or (1,))[0]:
             require_finite(tensor, real)
@@ -172,7 +204,12 @@ class _Filler:
         bounds = self.recipe.limits(precision.dtype).bounds.get((op, index))
         if bounds and (self.scheme.guarded or not np.abs(real).max() < FLT_MAX):
             real = np.asarray(np.clip(real, *bounds), np.float32)
-        return self.rounded(tensor, real, precision.dtype)
+        if dtype is DType.float32:
+            require_finite(tensor, real)
+            narrow = self.scheme.target.narrow
+            integers, grid, *_ = round_constant(real, narrow, 0, centred=True, relative=True)
+            return Value(tensor, grid, real=real, integers=integers)
+        return self.rounded(tensor, real, dtype)
 
     def rounded(self, tensor: Tensor, real: Array, dtype: DType) -> Value:
         if dtype is DType.float32:

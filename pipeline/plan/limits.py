@@ -12,10 +12,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from pipeline.graph import Graph, Model, Operator, Range, Tensor
 from pipeline.graph.operator import Activation
+from pipeline.plan.control import MEASURERS
 
 INF = math.inf
 EVERYTHING = (-INF, INF)
@@ -24,10 +23,10 @@ SELECTING = frozenset(
     """BATCH_TO_SPACE_ND BROADCAST_TO CONCATENATION DEPTH_TO_SPACE EXPAND_DIMS MAX_POOL_2D MAXIMUM
     MINIMUM MIRROR_PAD PACK PAD PADV2 REDUCE_MAX REDUCE_MIN RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1
     RESHAPE RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SELECT SELECT_V2 SLICE SPACE_TO_BATCH_ND
-    SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE UNPACK""".split()  # noqa: SIM905
+    SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TOPK_V2 TRANSPOSE UNPACK""".split()  # noqa: SIM905
 )
 # A factor from here up makes a mask out of zeros and ones.
-_MASK_FACTOR = 1e3
+MASK_FACTOR = 1e3
 
 
 @dataclass
@@ -35,12 +34,14 @@ class Limits:
     spans: dict[Tensor, Range] = field(default_factory=dict)
     bounds: dict[tuple[Operator, int], Range] = field(default_factory=dict)
     """What to clip a constant to, by use."""
+    peaks: dict[Tensor, float] = field(default_factory=dict)
+    """The largest magnitude of each tensor before it was limited."""
 
 
 def limit(
     model: Model, spans: Mapping[Tensor, Range], floors: Mapping[Tensor, float], bits: int
 ) -> Limits:
-    """`floors` holds, for the input of a SOFTMAX, the lowest maximum of any row."""
+    """`floors` holds, for the input of a SOFTMAX or ARG_MAX, the lowest maximum of any row."""
     limits = Limits()
     for graph in model.graphs:
         _Walk(graph, spans, floors, bits, limits).run()
@@ -51,6 +52,13 @@ def span_of(tensor: Tensor, spans: Mapping[Tensor, Range], unknown: Range) -> Ra
     if tensor.data is not None and tensor.size:
         return float(tensor.data.min()), float(tensor.data.max())
     return spans.get(tensor, unknown)
+
+
+def picks_in_rows(op: Operator) -> bool:
+    """Whether an operator is an ARG_MAX over the last axis."""
+    if op.code != "ARG_MAX" or op.sources[1].data is None:
+        return False
+    return op.sources[1].data.tolist() in (-1, [-1], (last := len(op.sources[0].shape) - 1), [last])
 
 
 def _clamp(span: Range, bounds: Range) -> Range:
@@ -82,7 +90,7 @@ class _Walk:
             # A grid always holds zero.
             out = min(0, *(low for low, _ in made)), max(0, *(high for _, high in made))
             for index, tensor in enumerate(op.inputs):
-                if tensor is None or not tensor.is_float:
+                if tensor is None or not tensor.is_float or op.code in MEASURERS:
                     continue
                 low, high = self.need(op, index, out)
                 if not tensor.is_constant:
@@ -114,12 +122,22 @@ class _Walk:
                 return -tail / 2, tail / 2
             case "LOGISTIC":
                 return min(self.span(op.sources[0])[1], 0) - tail, tail
-            case "EXP":
-                return self.span(op.sources[0])[1] - tail, INF
+            case "EXP" if 0 < out[1] < INF:
+                return math.log(out[1]) - tail, math.log(out[1])
             case "SOFTMAX" if op.option("beta", 0) > 0:
                 logits = op.sources[0]
                 reach = (tail + math.log(max(logits.shape[-1:] or (1,)))) / op.option("beta")
                 return self.floor(logits) - reach, INF
+            case "ARG_MAX" if picks_in_rows(op) and op.sources[0] in self.floors:
+                # Below the lowest winner, with as much room again for samples not seen.
+                floor, top = self.floors[op.sources[0]], self.span(op.sources[0])[1]
+                return floor - max(abs(floor), abs(top)), INF
+            case "GATHER" | "GATHER_ND" | "EMBEDDING_LOOKUP":
+                # Other indices pick other values, so only a mask is limited.
+                far = max(map(abs, self.span(op.sources[index]))) >= MASK_FACTOR
+                return out if far and max(-out[0], out[1]) < MASK_FACTOR else EVERYTHING
+            case "NEG":
+                return -out[1], -out[0]
             case "ADD" | "SUB":
                 return self.summand(op, index, out)
             case "MUL" | "DIV":
@@ -131,7 +149,7 @@ class _Walk:
         if logits in self.floors:
             return self.floors[logits]
         op = self.graph.producer.get(logits)
-        if op is None or op.code != "ADD" or self.span(logits)[0] > -_MASK_FACTOR:
+        if op is None or op.code != "ADD" or self.span(logits)[0] > -MASK_FACTOR:
             return -INF
         return max(self.span(tensor)[0] for tensor in op.sources)
 
@@ -146,14 +164,14 @@ class _Walk:
         if tensor.is_constant and op.code == "MUL":
             # A larger factor would saturate the output from the other input's first step on.
             peak = max(map(abs, self.span(other)))
-            if max(map(abs, self.span(tensor))) < _MASK_FACTOR or not 0 < peak < INF:
+            if max(map(abs, self.span(tensor))) < MASK_FACTOR or not 0 < peak < INF:
                 return EVERYTHING
             bound = 255 * max(-out[0], out[1]) / peak
             return -bound, bound
-        if other.data is None or other.size != 1 or (op.code == "DIV" and index == 1):
+        if other.data is None or (op.code == "DIV" and index == 1):
             return EVERYTHING
-        factor = float(np.reshape(other.data, ()))
-        if not 0 < abs(factor) < _MASK_FACTOR:
+        factors = self.span(other)
+        if factors[0] * factors[1] <= 0 or not max(map(abs, factors)) < MASK_FACTOR:
             return EVERYTHING
-        ends = [end / factor if op.code == "MUL" else end * factor for end in out]
+        ends = [end / by if op.code == "MUL" else end * by for end in out for by in factors]
         return min(ends), max(ends)

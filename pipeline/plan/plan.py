@@ -1,9 +1,11 @@
 """A plan: which grid each tensor has where it is made and where it is used."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pipeline.graph import Array, DType, Graph, Grid, Model, Operator, Range, Tensor
 from pipeline.plan.arithmetic import activation_grid, fixed_grid, whole_grid
+from pipeline.plan.ranges import Ranges
 from pipeline.plan.scheme import Scheme
 from pipeline.plan.weights import Fit
 from pipeline.targets import Precision, Rule
@@ -57,6 +59,9 @@ def grid_by_kind(kind: Rule | None, grid: Grid, span: Range) -> Grid:
 class Plan:
     model: Model
     scheme: Scheme
+    ranges: Ranges
+    peaks: Mapping[Tensor, float]
+    """The largest magnitude that each tensor has in float."""
     precisions: dict[Operator, Precision] = field(default_factory=dict)
     rules: dict[Operator, Rule] = field(default_factory=dict)
     """The operators that run on integers."""

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 from pipeline.graph import Model, Range, Tensor
 from pipeline.plan.limits import Limits, limit
+from pipeline.plan.masks import masked_spans
 
 # 16 bits can spare one, so that samples beyond the calibration set are not clipped.
-HEADROOM = 2.0
+# Just over 2, so that the largest value, such as the 1 of a mask, lies on a step.
+HEADROOM = 32767 / 16383
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,10 @@ class Ranges:
             spans |= self.clipped
         elif guarded:
             spans = {t: _with_headroom(span) for t, span in spans.items()}
-        found = limit(model, {**spans, **self.unbounded}, self.floors, bits)
+        reach = {**spans, **self.unbounded}
+        if guarded:
+            reach |= masked_spans(model, reach)
+        found = limit(model, reach, self.floors, bits)
         for tensor, span in found.spans.items():
             if guarded or tensor in self.unbounded:
                 low, high = (
@@ -37,7 +42,7 @@ class Ranges:
                     for end, finite in zip(span, spans[tensor], strict=True)
                 )
                 spans[tensor] = low, high
-        return Limits(spans, found.bounds)
+        return Limits(spans, found.bounds, {t: max(map(abs, span)) for t, span in reach.items()})
 
 
 def _with_headroom(span: Range) -> Range:

@@ -6,6 +6,7 @@ from pipeline.graph.operator import Activation
 from pipeline.plan.fill import pads_with_lowest
 from pipeline.plan.plan import Plan, Value
 from pipeline.targets import Tie
+from pipeline.targets.litert_limits import FINEST_UNDER_CLAMP
 
 
 def tie(plan: Plan, mode: Propagation) -> None:
@@ -23,7 +24,11 @@ def tie(plan: Plan, mode: Propagation) -> None:
         elif mode is Propagation.forward and _first_pass_ties(plan, op):
             _forward(plan, op)
         if rule.finest:
+            if op.code in ("ADD", "SUB") and len(plan.data(op)) == 2:
+                _cut_summands(plan, op)
             _coarsen(plan, op)
+        if rule.finest_input:
+            _coarsen_inputs(plan, op)
 
 
 def _first_pass_ties(plan: Plan, op: Operator) -> bool:
@@ -70,6 +75,22 @@ def _convert_inputs(plan: Plan, op: Operator) -> None:
                 plan.uses[op][index] = Value(value.tensor, output.grid, output.span, value.origin)
 
 
+def _cut_summands(plan: Plan, op: Operator) -> None:
+    """Rescale an input that is far wider than the sum can show, so that the sum stays fine.
+
+    Such is a mask that keeps its full range for another reader.
+    """
+    inputs, outputs = plan.data(op), plan.outputs(op)
+    peaks = [max(map(abs, value.grid.span)) for value in (*inputs.values(), *outputs) if value.grid]
+    for index, value in inputs.items():
+        reach = peaks[1 - index] + peaks[2]
+        if peaks[index] > 32 * reach and not value.tensor.is_constant:
+            span = max(value.span[0], -reach), min(value.span[1], reach)
+            plan.uses[op][index] = Value(
+                value.tensor, plan.grid(span, value.dtype), span, value.origin
+            )
+
+
 def _coarsen(plan: Plan, op: Operator) -> None:
     """Widen an output whose scale is finer than the kernel can reach."""
     finest = plan.rules[op].finest
@@ -78,5 +99,15 @@ def _coarsen(plan: Plan, op: Operator) -> None:
     for output in plan.outputs(op):
         assert finest and output.grid
         least = finest([float(grid.scale.max()) for grid in grids if grid], output.dtype.bits)
+        if op.activation in (Activation.RELU6, Activation.RELU_N1_TO_1):
+            least = max(least, FINEST_UNDER_CLAMP)
         if output.grid.scale[0] < least:
             output.take(Grid.of(output.dtype, least, output.grid.zero_point))
+
+
+def _coarsen_inputs(plan: Plan, op: Operator) -> None:
+    least = plan.rules[op].finest_input
+    for index, value in plan.data(op).items():
+        if value.grid and value.dtype.bits == 16 and value.grid.scale[0] < least:
+            grid = Grid.of(value.dtype, least)
+            plan.uses[op][index] = Value(value.tensor, grid, value.span, value.origin)

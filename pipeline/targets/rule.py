@@ -34,6 +34,8 @@ LAYERS = {
     "FULLY_CONNECTED": Layer(0, 1, 2, axis=0),
     "TRANSPOSE_CONV": Layer(2, 1, 3, axis=0),
 }
+NEED_BIAS = ("CONV_2D", "DEPTHWISE_CONV_2D")
+"""LiteRT runs these only with a bias."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,22 @@ class Rule:
     """The activation widths under which the kernel takes 4-bit weights."""
     accepts: Callable[[Operator], bool] | None = None
     """Whether the integer kernel takes this operator's options and shapes."""
+    accepts_wide: Callable[[Operator], bool] | None = None
+    """What the 16-bit kernel asks beyond that."""
     finest: Callable[[Sequence[float], int], float] | None = None
     """The smallest output scale that the kernel can reach from these input scales and width."""
+    finest_input: float = 0.0
+    """The smallest input scale that the 16-bit kernel takes."""
+    table: int | None = None
+    """The input that, if constant, is an embedding table. It has 8 bits at any width."""
+    by_row: bool = False
+    """The kernel can give floats from a table with a scale for each row."""
     versions: tuple[int, int] = (1, 1)
     """The operator versions that brought the 8-bit and the 16-bit kernel."""
+
+    def runs(self, op: Operator, bits: int) -> bool:
+        """Whether there is a right kernel of this width for an operator that the row accepts."""
+        return bits == 8 or (self.wide and (not self.accepts_wide or self.accepts_wide(op)))
 
 
 def rows(codes: str, rule: Rule) -> dict[str, Rule]:

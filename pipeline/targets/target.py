@@ -103,7 +103,7 @@ class Target:
     def nearest(self, op: Operator, wanted: Precision) -> Precision:
         """What an operator runs in when `wanted` is asked for: never anything coarser."""
         rule = self.rule(op)
-        if rule is None or wanted is FLOAT or (wanted.dtype.bits == 16 and not rule.wide):
+        if rule is None or wanted is FLOAT or not rule.runs(op, wanted.dtype.bits):
             return FLOAT
         if wanted.weights is DType.int4 and wanted.dtype.bits not in rule.int4:
             return wanted._replace(weights=self.weights[wanted.dtype])

@@ -60,7 +60,7 @@ def _operator_faults(op: Operator, rule: Rule, target: Target) -> Iterator[str]:
     if len({t.dtype for t in data}) > 1:
         yield f"mixes the types {', '.join(str(t.dtype) for t in data)}"
         return
-    if dtype not in target.weights or (dtype.bits == 16 and not rule.wide):
+    if dtype not in target.weights or not rule.runs(op, dtype.bits):
         yield f"has no {dtype} kernel"
         return
     if rule.strict and len(grids := {t.grid for t in data}) > 1:

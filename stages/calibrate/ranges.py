@@ -14,6 +14,7 @@ from pipeline.formats.samples import Data, Samples
 from pipeline.formats.writer import write_model
 from pipeline.graph import Array, Model, Range, Tensor
 from pipeline.plan.calibration import min_max, ranges_from
+from pipeline.plan.control import initializers
 from pipeline.plan.scheme import Scheme
 from pipeline.plan.weights import with_rounded_weights
 from pipeline.run import Run
@@ -45,13 +46,18 @@ class Calibrate(CalibrateConfig, Stage):
         if self.recorded:
             with replacing(run.directory / "recorded.circle") as partial:
                 write_model(recorded_model(model, ranges), partial)
+        starters = initializers(model)
         missed = [
             repr(graph.name or f"subgraph {index}")
             for index, graph in enumerate(model.graphs)
-            if any(t.is_float and t not in ranges.observed for t in graph.producer)
+            if graph not in starters
+            and any(t.is_float and t not in ranges.observed for t in graph.producer)
         ]
         if missed:
-            run.note(f"No calibration sample took the branch {some(missed)}, so it stays float32.")
+            run.note(
+                f"Calibration never entered the branch {some(missed)}, so it stays float32. "
+                "Add samples that take it, unless it uses variables: those are never entered."
+            )
         return {"ranges": ranges}
 
     def records(
