@@ -8,7 +8,7 @@ from nets import Net
 
 from pipeline.cache import Cache
 from pipeline.config import CacheConfig
-from pipeline.graph import DType
+from pipeline.graph import DType, Model
 from pipeline.run import Run
 from stages.load.data import LoadData
 
@@ -20,7 +20,7 @@ def taking(classes=3, **inputs):
         shape, dtype = spec if spec and isinstance(spec[-1], DType) else (spec, DType.float32)
         signature = shape if -1 in shape else None
         net.input(*map(abs, shape), name=name, dtype=dtype, signature=signature)
-    return net.model(net.add("ABS", net.inputs[:1], (1, classes)))
+    return Model((net.graph(net.add("ABS", net.inputs[:1], (1, classes))),))
 
 
 def loading(model, path, **keys):

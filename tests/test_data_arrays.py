@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from data_sets import column, labels, load, loading, npz, ramp, taking
-from nets import classifier
+from nets import Net, classifier
 
 from pipeline.errors import UserError
 from pipeline.formats.datasets import numpy_files
@@ -33,7 +33,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
 def test_every_form_of_an_array_gives_the_same_samples(tmp_path, monkeypatch, save, form):
-    monkeypatch.setattr(numpy_files, "CHUNK_BYTES", 176)
+    monkeypatch.setattr(numpy_files, "CHUNK_BYTES", 44)
     with (tmp_path / "data").open("wb") as file:
         save(file, FORMS[form])
     samples = load(IMAGE, tmp_path / "data")
@@ -56,7 +56,7 @@ def test_threads_read_in_any_order(tmp_path, save):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize("order", "CF")
 def test_memory_does_not_hold_the_data_set(tmp_path, monkeypatch, save, order):
-    monkeypatch.setattr(numpy_files, "CHUNK_BYTES", 1 << 18)
+    monkeypatch.setattr(numpy_files, "CHUNK_BYTES", 1 << 17)
     values = np.zeros((400, 100, 100), np.float32, order)
     save(tmp_path / "data.npz", x=values, labels=values)
     model = taking(x=(1, 100, 100))
@@ -197,7 +197,7 @@ def test_a_damaged_archive_is_refused_or_read_rightly(tmp_path, save):
 
 def write_all(folder, arrays):
     for name, values in arrays.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(values, dict):
             np.savez(folder / name, **values)
         else:
@@ -268,3 +268,13 @@ def test_count_takes_evenly_spaced_samples(tmp_path):
     samples = load(IMAGE, npz(tmp_path, x=X, labels=range(6)), count=3)
     np.testing.assert_array_equal(column(samples), X[::2])
     assert labels(samples) == [0, 2, 4]
+
+
+def test_samples_of_several_sizes_calibrate_a_dynamic_model(tmp_path, run):
+    net = Net()
+    x = net.input(1, 4, 4, 3, signature=(1, -1, -1, 3))
+    model, _ = net.save(tmp_path, net.conv(x, 4, 3))
+    write_all(tmp_path / "sizes", {f"{side}.npy": net.normal(side, 9, 3) for side in range(3, 15)})
+    outcome = run(model, f"data.path={tmp_path / 'sizes'}", "experiment=fast")
+    assert outcome.sqnr > 25
+    assert outcome.model.main.inputs[0].shape_signature == (1, -1, -1, 3)

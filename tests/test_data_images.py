@@ -159,8 +159,8 @@ TABLES = {
     "no header": "sub/Café 2.png,1\n1.png,0\n0.png,2",
     "spreadsheet": "\ufeffsep=;\r\nMy set;\r\n\r\nLABEL;Name\r\n2,0;0.PNG\r\n;\r\n0;1.png\r\n"
     '1;"SUB\\CAFE\u0301 2.png"\r\n',
-    "pandas": ",file,class,Label\n0,1.png,x,0.0\n1,0.png,y,2.0\n2,Café 2.png,z,1.0\n",
-    "stems and names": "0\temu\n1\tcat\nCafé 2\t dog \nabsent\tcat\n",
+    "pandas": ",file,class,Label\n0,1.png,x,0.0\n1,0.png,y,2.00e+00\n2,Café 2.png,z,1.0\n",
+    "stems and names": "0\tEMU\n1\tcat\nCafé 2\t dog \nabsent\tcat\n",
 }
 
 
@@ -177,6 +177,8 @@ def test_a_table_gives_labels(tmp_path, style):
         (b"a.png,1\n", "no row for b.png"),
         (b"a.png,1\nb.png,\n", "line 2: b.png has no label"),
         (b"a.png,1\nb.png,1\na.png,2\n", "line 3: a.png has two labels"),
+        (b"a.png,1\nb.png,#N/A\n", "line 2: the label '#N/A' is not a class number"),
+        (b"a.png;1.000\nb.png;2\n", "line 1: the label '1.000'"),
         (b"c.png,1\n", "names no file"),
         ("a.png,1\n".encode("utf-16"), "not UTF-8"),
     ],

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,8 @@ from pipeline.formats.datasets.inputs import Inputs
 from pipeline.formats.datasets.paths import folded, read_text
 from pipeline.graph import Array
 
-_WHOLE = re.compile(r"'?\+?(-?[0-9]{1,9})([.,]0{1,2})?")
+# 1.000 may be a thousand, so it is no number here.
+_NUMBER = re.compile(r"[+-]?\d{1,9}([.,]0{1,2})?|\d(\.\d+)?[eE]\+?0*\d")
 # The likeliest first.
 _HEADINGS = "label", "labels", "labelid", "classid", "classindex", "class", "target", "category"
 
@@ -68,7 +70,7 @@ def read_table(
     column = _label_column(above[-1].cells if above else [], [r for r, _ in body.values()], names)
     found: dict[Path, str] = {}
     for row, file in body.values():
-        label = "" if column is None else row.cell(column)
+        label = "" if column is None else _plain(row.cell(column))
         if column is not None and not label:
             raise UserError(f"{table}, line {row.line}: {row.cell(names)} has no label.")
         if found.setdefault(file, label) != label:
@@ -88,7 +90,19 @@ def read_table(
     if column is None:
         inputs.note(f"{table} gives no labels, since no column is headed 'label'.")
         return samples, None
-    return samples, _numbered([found[path] for path in samples], inputs, table)
+    labels = _numbered([found[path] for path in samples], inputs, table)
+    odd = [row for row, file in body.values() if _whole(found[file]) is None]
+    if labels is None and 2 * len(odd) <= len(body):
+        raise UserError(
+            f"{table}, line {odd[0].line}: the label {odd[0].cell(column)!r} is not a class "
+            "number, as the others are. Write it in plain digits."
+        )
+    return samples, labels
+
+
+def _plain(label: str) -> str:
+    """Cat and cat are one class."""
+    return unicodedata.normalize("NFKC", label).casefold()
 
 
 def _rows(table: Path, text: str, delimiter: str, index: "_Index") -> list[_Row]:
@@ -136,14 +150,17 @@ class _Index:
         )
 
 
+def _whole(label: str) -> int | None:
+    """A class number, also as spreadsheets and numpy.savetxt write one."""
+    number = float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else 0.5
+    return int(number) if number.is_integer() else None
+
+
 def _numbered(labels: list[str], inputs: Inputs, where: Path) -> Array | None:
     """Numbers stand for themselves. Names count in sorted order, as in Keras and torchvision."""
-    numbers = [_WHOLE.fullmatch(label) for label in labels]
-    if all(numbers):
-        return np.array([int(match[1]) for match in numbers if match])
-    # Cat and cat are one class, which sorts as it is first spelled.
-    spelled = {label.casefold(): label for label in reversed(labels)}
-    order = {name: number for number, name in enumerate(sorted(spelled.values()))}
+    if None not in (numbers := list(map(_whole, labels))):
+        return np.array(numbers)
+    order = {name: number for number, name in enumerate(sorted(set(labels)))}
     outputs = inputs.model.main.outputs
     classes = outputs[0].shape[-1] if outputs and outputs[0].shape else 0
     if len(order) != classes:
@@ -152,4 +169,4 @@ def _numbered(labels: list[str], inputs: Inputs, where: Path) -> Array | None:
             f"({some(order, 3)}), and the model has {classes}. Label by class number instead."
         )
         return None
-    return np.array([order[spelled[label.casefold()]] for label in labels])
+    return np.array([order[label] for label in labels])

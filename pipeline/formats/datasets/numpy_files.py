@@ -152,7 +152,7 @@ def _transposed(stream: IO[bytes], header: _Header) -> Rows:
     """In Fortran order the samples are interleaved. Gathers each, a slab of the file at a time."""
     count, *shape = header.shape or (1,)
     size, width, spill = math.prod(shape), header.dtype.itemsize, Spill()
-    step = max(CHUNK_BYTES // max(count * width, 1), 1)
+    step = max(4 * CHUNK_BYTES // max(count * width, 1), 1)
     for start in range(0, size if count else 0, step):
         slab = np.frombuffer(stream.read(min(step, size - start) * count * width), header.dtype)
         for index, piece in enumerate(slab.reshape(-1, count).T):

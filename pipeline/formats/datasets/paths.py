@@ -35,7 +35,7 @@ def _natural(name: str) -> list[str | int]:
 
 def folded(name: str) -> str:
     """A path as it compares on any system: slashes, letter case and accents' encoding aside."""
-    return unicodedata.normalize("NFC", os.path.normpath(name.replace("\\", "/"))).casefold()
+    return unicodedata.normalize("NFKC", os.path.normpath(name.replace("\\", "/"))).casefold()
 
 
 def read_text(path: Path) -> str:
