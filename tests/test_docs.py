@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -52,7 +53,8 @@ def commands(text):
         shlex.split(line, comments=True) for line in COMMAND.findall(text.replace("\\\n", " "))
     ]
     # Ray has its own test, inside a network namespace.
-    return [words for words in found if not any("launcher=ray" in word for word in words)]
+    absent = ("launcher=ray",) if find_spec("joblib") else ("launcher=ray", "launcher=joblib")
+    return [words for words in found if not any(word.endswith(absent) for word in words)]
 
 
 def has_commands(page):
@@ -67,8 +69,6 @@ def test_the_commands_of_a_page_run(page, cli, tmp_path):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text, encoding="utf-8")
         for words in commands(text) if language == "sh" else ():
-            if "hydra/launcher=joblib" in words:
-                pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
             done = cli(*words)
             assert done.returncode == 0, f"{shlex.join(words)}\n{done.stderr}"
 

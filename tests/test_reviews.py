@@ -45,6 +45,7 @@ def test_check_lists_the_faults_of_every_file_and_stage(cli, tmp_path):
         "conf/experiment/key.yaml": "quantize: {granularty: layer}\n",
         "conf/experiment/team/two.yaml": "solver: {qerror_ratio: 7}\ndata: {holdout: 2}\n",
         "conf/experiment/layer.yaml": "quantize: {layer_params: [{name: summ, dtype: int16}]}\n",
+        "conf/experiment/_fragment.yaml": "seed: 1\n",
         "conf/own/stage.yaml": "_target_: nowhere.Stage\n",
     }
     write(tmp_path, files)

@@ -117,6 +117,7 @@ class Check(JobConfig, Stage):
                 for file in sorted(path.rglob("*.y*ml"))
                 # Neither a root config nor Hydra's own groups are options of the pipeline.
                 if file.relative_to(path).parts[0] not in ("config.yaml", "hydra")
+                if not file.name.startswith("_")  # A fragment, for other files to include.
             ]
             if not inside:
                 raise UserError(f"job.paths: {path} holds no .yaml file.")

@@ -125,6 +125,7 @@ def figure_rows(*records: Record) -> list[list[str]]:
         if old is None and new is None:
             continue
         change = "" if None in (old, new) else "none" if old == new else f"{new - old:+{spec}}"
+        change = change.replace("%", " points")
         if old and new and old != new and spec in (".4g", ","):
             change += f" ({new / old - 1:+.1%})"
         rows.append([label, *("" if x is None else format(x, spec) for x in (old, new)), change])
