@@ -8,7 +8,7 @@ from pipeline.graph.model import Graph
 from pipeline.graph.operator import Operator
 from pipeline.graph.tensor import Array, Tensor
 
-_JOINING = ("CONCATENATION", "PACK")
+JOINING = ("CONCATENATION", "PACK")
 _RESHAPING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 
 
@@ -16,6 +16,8 @@ _RESHAPING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 class Part:
     name: str
     output: int
+    source: Tensor
+    """The tensor that was joined into the output, or else the output."""
     mask: Array | None = None
     """Which elements of the flattened output belong to the part; None for all."""
 
@@ -28,7 +30,7 @@ class Part:
 
 def joined_from(op: Operator) -> list[Tensor]:
     """The tensors whose elements an operator only puts together or rearranges."""
-    if op.code in _JOINING:
+    if op.code in JOINING:
         return op.sources
     return op.sources[:1] if op.code in (*_RESHAPING, "TRANSPOSE") else []
 
@@ -36,32 +38,34 @@ def joined_from(op: Operator) -> list[Tensor]:
 def output_parts(graph: Graph) -> list[Part]:
     parts = []
     for index, output in enumerate(graph.outputs):
-        names: list[str] = []
-        labels = _labels(graph, output, names, depth=0).reshape(-1)
-        if len(names) == 1:
-            parts.append(Part(output.name, index))
+        sources: list[Tensor] = []
+        labels = _labels(graph, output, sources, depth=0).reshape(-1)
+        if len(sources) == 1:
+            parts.append(Part(output.name, index, output))
         else:
             parts += [
-                Part(f"{output.name}[{i}: {name}]", index, labels == i)
-                for i, name in enumerate(names)
+                Part(f"{output.name}[{i}: {source.name}]", index, source, labels == i)
+                for i, source in enumerate(sources)
             ]
     return parts
 
 
-def _labels(graph: Graph, tensor: Tensor, names: list[str], depth: int) -> Array:
-    """For each element, the index in `names` of the tensor that it was joined from."""
-    op, known = graph.producer.get(tensor), len(names)
+def _labels(graph: Graph, tensor: Tensor, sources: list[Tensor], depth: int) -> Array:
+    """For each element, the index in `sources` of the tensor that it was joined from."""
+    op, known = graph.producer.get(tensor), len(sources)
     if op and tensor.is_float and depth < 16:
         try:
-            if op.code in _JOINING:
+            if op.code in JOINING:
                 join = np.stack if op.code == "PACK" else np.concatenate
-                pieces = [_labels(graph, t, names, depth + 1) for t in op.sources]
+                pieces = [_labels(graph, t, sources, depth + 1) for t in op.sources]
                 return np.reshape(join(pieces, op.option("axis", 0)), tensor.shape)
             if op.code in _RESHAPING:
-                return _labels(graph, op.sources[0], names, depth + 1).reshape(tensor.shape)
+                return _labels(graph, op.sources[0], sources, depth + 1).reshape(tensor.shape)
             if op.code == "TRANSPOSE" and op.sources[1].data is not None:
-                return _labels(graph, op.sources[0], names, depth + 1).transpose(op.sources[1].data)
+                return _labels(graph, op.sources[0], sources, depth + 1).transpose(
+                    op.sources[1].data
+                )
         except ValueError:
-            del names[known:]  # The stored shapes of a dynamic model need not agree.
-    names.append(tensor.name)
+            del sources[known:]  # The stored shapes of a dynamic model need not agree.
+    sources.append(tensor)
     return np.broadcast_to(np.int32(known), tensor.shape)

@@ -6,6 +6,7 @@ import numpy as np
 
 from pipeline.engine.session import Session
 from pipeline.graph import Array, DType, Graph, Operator, Tensor
+from pipeline.graph.parts import JOINING, Part
 from pipeline.plan.control import feeding
 from pipeline.targets.rule import LAYERS
 from stages.dump.written import Written
@@ -26,8 +27,8 @@ class Collapse:
     after_db: float
 
 
-def collapses(written: Written, output: int) -> list[Collapse]:
-    """The layers before an output whose result is furthest below their worst input."""
+def collapses(written: Written, part: Part, reached_db: float) -> list[Collapse]:
+    """The layers before an output's part whose result is furthest below their worst input."""
     graph, recipe = written.reference.main, written.solution.recipe
     errors = {error.tensor: error for error in written.layer_errors}
     if recipe:
@@ -35,7 +36,7 @@ def collapses(written: Written, output: int) -> list[Collapse]:
         limits = recipe.limits(recipe.scheme.default.dtype)
         cut = {t for t, span in limits.spans.items() if limits.peaks[t] > 4 * max(map(abs, span))}
         errors = {tensor: error for tensor, error in errors.items() if tensor not in cut}
-    relevant = feeding(graph, graph.outputs[output])
+    relevant = feeding(graph, part.source)
     levels: dict[Tensor, float] = {}
     found = []
     for op in filter(relevant.__contains__, graph.operators):
@@ -45,8 +46,16 @@ def collapses(written: Written, output: int) -> list[Collapse]:
             levels[tensor] = error.sqnr_db if error else before
             if error and error.sqnr_db < before:
                 found.append(Collapse(op, tensor, error.quantized, before, error.sqnr_db))
+    if part.mask is not None and reached_db < (before := levels.get(part.source, HEALTHY_DB)):
+        # The join's own figure is that of its large part.
+        join = graph.producer[graph.outputs[part.output]]
+        while join.code not in JOINING:
+            join = graph.producer[join.sources[0]]
+        if error := errors.get(join.outputs[0]):
+            found.append(Collapse(join, error.tensor, error.quantized, before, reached_db))
     found.sort(key=lambda c: c.after_db - c.before_db)
-    return found[:1] + [c for c in found[1:MOST_BLAMED] if c.before_db - c.after_db >= 3]
+    others = [c for c in found[1:] if c.after_db < min(c.before_db - 3, reached_db + 10)]
+    return [*found[:1], *others][:MOST_BLAMED]
 
 
 def explained(written: Written, found: list[Collapse]) -> list[str]:
@@ -54,13 +63,14 @@ def explained(written: Written, found: list[Collapse]) -> list[str]:
     samples, graph = written.data.scoring, written.reference.main
     if not found or samples is None:
         return []
-    near = (t for c in found for t in (c.tensor, *c.op.sources))
+    near = (t for c in found for t in (c.tensor, *c.op.sources, *_joined(graph, c)))
     tensors = tuple(dict.fromkeys(t for t in near if t.is_float and not t.is_constant))
     session = Session.simulating(written.reference, Graph(graph.inputs, tensors, graph.operators))
     values = dict(zip(tensors, session.run(samples[0]), strict=True))
     lines = []
     for c in found:
-        cause = _cause(c, values, written.result.main.producer[c.quantized])
+        made = written.result.main.producer[c.quantized]
+        cause = _dwarfed(_joined(graph, c), values) or _cause(c, values, made)
         line = (
             f"{c.tensor.name!r} ({c.op.label}) falls from {c.before_db:.0f} to {c.after_db:.0f} dB"
         )
@@ -68,23 +78,29 @@ def explained(written: Written, found: list[Collapse]) -> list[str]:
     return lines
 
 
+def _joined(graph: Graph, collapse: Collapse) -> list[Tensor]:
+    """The parts of the join that a layer is, or takes its scale from."""
+    candidates = collapse.op, graph.sole_consumer(collapse.tensor)
+    return next((op.sources for op in candidates if op and op.code in JOINING), [])
+
+
+def _dwarfed(parts: list[Tensor], values: dict[Tensor, Array]) -> str | None:
+    peaks = sorted((float(np.abs(values[t]).max(initial=0)), t.name) for t in parts if t in values)
+    if not peaks or peaks[-1][0] <= DWARFS * peaks[0][0]:
+        return None
+    (least, small), (most, large) = peaks[0], peaks[-1]
+    return f"{large!r} reaches {most:.3g} and {small!r} only {least:.3g}, but they are joined"
+
+
 def _cause(collapse: Collapse, values: dict[Tensor, Array], made: Operator) -> str | None:
     op, tensor = collapse.op, collapse.tensor
-    sources = [t for t in op.sources if t in values and values[t].size]
-    if op.code in ("CONCATENATION", "PACK") and sources:
-        peaks = {t: float(np.abs(values[t]).max()) for t in sources}
-        large, small = max(peaks, key=peaks.__getitem__), min(peaks, key=peaks.__getitem__)
-        if peaks[large] > DWARFS * peaks[small]:
-            return (
-                f"its part {large.name!r} reaches {peaks[large]:.3g} "
-                f"and {small.name!r} only {peaks[small]:.3g}"
-            )
+    sources = [t for t in op.sources if t in values]
     grid = collapse.quantized.grid
     if grid and op.code == "SOFTMAX" and np.median(values[tensor]) < grid.scale[0]:
         return f"most of its values are below its fixed step of {grid.scale[0]:.3g}"
     for candidate in (*sources, tensor):
         if uneven := _uneven(values[candidate]):
-            return f"in {candidate.name!r}, {uneven}"
+            return uneven if candidate is tensor else f"in its input {candidate.name!r}, {uneven}"
     weights = made.input(LAYERS[made.code].weights) if made.code in LAYERS else None
     if weights and weights.dtype is DType.int4:
         return "its weights have 4 bits"

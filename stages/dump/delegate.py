@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pipeline.cache import Arrays
 from pipeline.engine.score import Scorer
 from pipeline.engine.session import Session
 from pipeline.errors import UserError
@@ -24,14 +25,18 @@ _ADVICE = (
 
 def check_delegate(written: Written) -> None:
     """Raise an error if XNNPACK rejects the result, or computes it much worse."""
-    result, samples = written.result, written.data.scoring
-    if result.format is not Format.tflite:
-        return
+    if written.result.format is Format.tflite:
+        written.run.memo(lambda: _trial(written), "xnnpack", written.digest, shared=True)
+
+
+def _trial(written: Written) -> Arrays:
+    """Only a pass reaches the cache."""
+    result, samples, passed = written.result, written.data.scoring, {"passed": np.ones(1)}
     sessions = Session(result, delegate=False), Session(result)
     try:
         sessions[0].prepare()
     except UserError:
-        return  # It has custom operators: the score, if there is one, came from XNNPACK.
+        return passed  # It has custom operators: the score, if there is one, came from XNNPACK.
     try:
         sessions[1].prepare()
         # A few samples can differ by chance, so all of them must confirm it.
@@ -43,6 +48,7 @@ def check_delegate(written: Written) -> None:
         ) from error
     if fault:
         raise UserError(f"{fault}\n{_ADVICE}")
+    return passed
 
 
 def _difference(model: Model, sessions: Sequence[Session], samples: Samples) -> str | None:

@@ -12,13 +12,16 @@ from pipeline.targets import FLOAT
 from stages.dump.blame import Collapse, collapses, explained
 from stages.dump.written import Written
 
+# Beyond this many characters, a setting is described and not spelled out.
+LONGEST_NAMES = 200
+
 
 def check_floor(written: Written, parts: list[Part], score: Score) -> None:
     floor = written.config.min_sqnr_db
     if floor is None or score.worst_sqnr_db >= floor:
         return
     worst = parts[int(np.argmin(score.part_sqnr_db))]
-    found = collapses(written, worst.output)
+    found = collapses(written, worst, score.worst_sqnr_db)
     lines = [
         f"The output {worst.name!r} reaches {score.worst_sqnr_db:.1f} dB, under "
         f"dump.min_sqnr_db={floor:g}, so no model was written."
@@ -69,4 +72,6 @@ def _pin(written: Written, found: list[Collapse]) -> str:
     wider = current.dtype.bits == 8 and DType.int16 in recipe.scheme.target.weights
     dtype = DType.int16 if wider else FLOAT.dtype
     names = ",".join(dict.fromkeys(f'"{op.layer}"' for op in ops))
+    if len(names) > LONGEST_NAMES or "'" in names:
+        return f"quantize.layer_params, with dtype:{dtype} for these layers and those before them"
     return f"'quantize.layer_params=[{{names:[{names}],dtype:{dtype}}}]'"
