@@ -111,7 +111,7 @@ class _Filler:
                 uses.append(None)
             elif tensor.is_constant:
                 uses.append(self.constant(op, index, rule, dtype))
-            elif op.code in MEASURERS and self.scheme.guarded:
+            elif op.code in MEASURERS and self.scheme.guarded and tensor not in self.borders:
                 uses.append(plan.made.setdefault(tensor, Value(tensor)))
             elif (first := op.inputs.index(tensor)) < index:
                 uses.append(uses[first])
