@@ -22,6 +22,16 @@ class CalibrationMode(Choice):
     moving_average = auto()
 
 
+class RangeRule(Choice):
+    """How refinement chooses an activation's 8-bit range."""
+
+    output = auto()
+    percentile = auto()
+    mse = auto()
+    kl = auto()
+    calibrated = auto()
+
+
 class Propagation(Choice):
     full = auto()
     forward = auto()
@@ -84,7 +94,15 @@ class PropagateConfig(StageConfig):
 
 @dataclass
 class RefineConfig(StageConfig):
-    ranges: bool = True
+    fuse: bool = True
+    equalize: bool = True
+    gates: bool = True
+    ranges: RangeRule = RangeRule.output
+    percentile: float = 99.99
+    rounding: bool = True
+    bias_correction: bool = True
+    wide_outputs: bool = True
+    seed: int = "${seed}"  # type: ignore[assignment]
 
 
 @dataclass

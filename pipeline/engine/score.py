@@ -87,7 +87,7 @@ class Scorer:
         def compare(index: int) -> tuple[Any, ...]:
             sample = self.samples[index]
             expected, actual = self.expected(index, sample), session.run(sample)
-            pairs = [_aligned(*pair) for pair in zip(expected, actual, strict=True)]
+            pairs = [aligned(*pair) for pair in zip(expected, actual, strict=True)]
             pieces = [[part.of(x) for x in pairs[part.output]] for part in self.parts]
             return (
                 [np.abs(error).mean() if error.size else 0.0 for _, error in pairs],
@@ -136,7 +136,7 @@ class Scorer:
         return {**found, "outputs": outputs}
 
 
-def _aligned(expected: Array, actual: Array) -> tuple[Array, Array]:
+def aligned(expected: Array, actual: Array) -> tuple[Array, Array]:
     """The float values and the errors. No integer holds an infinity or NaN, so those count as 0."""
     if expected.shape != actual.shape:
         if expected.size != actual.size:

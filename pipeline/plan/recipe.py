@@ -1,6 +1,6 @@
 """A recipe: everything from which the plan for any choice of precisions follows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -30,8 +30,8 @@ class Recipe:
     scheme: Scheme
     ranges: Ranges
     propagation: Propagation = Propagation.none
-    fitted: Mapping[tuple[Operator, Precision], Fit] = field(default_factory=dict)
-    """Weights that are better than the nearest rounding."""
+    fitter: Callable[[Operator, Precision], Fit | None] | None = None
+    """Gives weights that are better than the nearest rounding, where it has them."""
     widened: Layers = field(default_factory=dict)
     """Layers that refinement keeps wide."""
 
@@ -41,6 +41,12 @@ class Recipe:
 
     def plan(self, chosen: Layers) -> Plan:
         plan = fill(self, self.layers(chosen))
+        tie(plan, self.propagation)
+        return plan
+
+    def uniform_plan(self, precision: Precision) -> Plan:
+        """With every layer in one precision, whatever the user pinned."""
+        plan = fill(self, {op.layer: precision for op in self.model.operators})
         tie(plan, self.propagation)
         return plan
 
@@ -63,21 +69,23 @@ class Recipe:
     def fit(self, op: Operator, precision: Precision) -> Fit:
         """A layer's weights, rounded once for each precision."""
         if (op, precision) not in self._fits:
-            layer = LAYERS[op.code]
-            weights = round_weights(
-                op.sources[layer.weights],
-                precision.weights,
-                precision.granularity,
-                layer.axis,
-                relative=self.scheme.guarded,
-            )
-            bias = op.input(layer.bias)
-            values = None if bias is None else bias.values
-            channels = weights.shape[layer.axis]
-            if values is not None and values.size == 1:
-                values = values if channels == 1 else np.full(channels, values.item(), np.float32)
-            self._fits[op, precision] = Fit(weights, values)
+            better = self.fitter and self.fitter(op, precision)
+            self._fits[op, precision] = better or self._nearest_fit(op, precision)
         return self._fits[op, precision]
+
+    def _nearest_fit(self, op: Operator, precision: Precision) -> Fit:
+        layer = LAYERS[op.code]
+        weights = round_weights(
+            op.sources[layer.weights],
+            precision.weights,
+            precision.granularity,
+            layer.axis,
+            relative=self.scheme.guarded,
+        )
+        bias, channels = op.input(layer.bias), weights.shape[layer.axis]
+        if bias is not None and bias.size != channels:
+            return Fit(weights, np.full(channels, bias.values.item(), np.float32))
+        return Fit(weights, None if bias is None else bias.values)
 
     @cached_property
     def joined(self) -> Layers:
@@ -92,7 +100,7 @@ class Recipe:
 
     @cached_property
     def _fits(self) -> dict[tuple[Operator, Precision], Fit]:
-        return dict(self.fitted)
+        return {}
 
     @cached_property
     def _limits(self) -> dict[int, Limits]:

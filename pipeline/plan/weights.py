@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.graph import Array, DType, Grid, Model, Operator, Tensor
+from pipeline.graph import Array, DType, Grid, Model, Operator, Tensor, constant
 from pipeline.plan.arithmetic import round_constant, round_onto, round_within
 from pipeline.targets import FLOAT, Granularity, Precision
 from pipeline.targets.rule import LAYERS
@@ -20,6 +20,12 @@ class Fit:
 
     weights: Tensor
     bias: Array | None
+
+    def inputs(self, op: Operator) -> dict[int, Tensor]:
+        """What takes the place of the layer's constants in a simulation, by position."""
+        layer = LAYERS[op.code]
+        bias = {} if self.bias is None else {layer.bias: constant("", self.bias)}
+        return {layer.weights: self.weights, **bias}
 
 
 def require_finite(tensor: Tensor, values: Array) -> None:

@@ -1,0 +1,144 @@
+"""Measures what one change to a float model does to its outputs.
+
+The graph is cut into pieces, and the float values at the cuts are kept. A change then rebuilds
+only the pieces that it touches, and runs nothing before them.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from pipeline.engine.score import aligned
+from pipeline.engine.session import Session
+from pipeline.engine.workers import each
+from pipeline.formats.samples import Samples
+from pipeline.graph import Array, Graph, Grid, Model, Operator, Tensor
+from pipeline.graph.liveness import Liveness, divisible
+from pipeline.graph.parts import output_parts
+from pipeline.progress import track
+
+# Work is counted in multiply-accumulates, so that what a run tries depends on no clock. These are
+# the equivalents of moving an element, of running an operator or a piece, and of building one.
+_ELEMENT, _OPERATOR, _PIECE, _BUILD = 16, 20_000, 4_000_000, 20_000_000
+_KEPT_BYTES = 2**26
+_MOST_SAMPLES = 128
+
+Values = dict[Tensor, Array]
+
+
+def _run_work(op: Operator) -> int:
+    return op.macs + _ELEMENT * sum(tensor.size for tensor in op.outputs) + _OPERATOR
+
+
+def work_of(operators: Sequence[Operator], samples: int) -> int:
+    """What it takes to build these operators and run them on some samples."""
+    return _BUILD * len(operators) + samples * (sum(map(_run_work, operators)) + _PIECE)
+
+
+@dataclass(frozen=True)
+class Change:
+    rounding: Mapping[Tensor, Grid] = field(default_factory=dict)
+    inputs: Mapping[Operator, Mapping[int, Tensor]] = field(default_factory=dict)
+    """Other constants for some operators."""
+
+    def __or__(self, other: "Change") -> "Change":
+        return Change({**self.rounding, **other.rounding}, {**self.inputs, **other.inputs})
+
+
+class Probe:
+    def __init__(self, model: Model) -> None:
+        self.model, self.graph = model, model.main
+        operators = self.graph.operators
+        self.positions = {op: at for at, op in enumerate(operators)}
+        self.live, self.parts = Liveness(self.graph), output_parts(self.graph)
+        self.cuts = self._cuts()
+        self._before = list(accumulate(map(_run_work, operators), initial=0))
+        self._pieces: list[tuple[Graph, Session]] = []
+        self._values: list[Values] = []
+        self._signal = np.empty(0)
+
+    def _cuts(self) -> list[int]:
+        """About the root of the number of operators, each where little is alive."""
+        count = len(self.graph.operators)
+        if not divisible(self.graph):
+            return [0, count]
+        size = max(math.isqrt(count), 4)
+        windows = (range(at, at + size) for at in range(size // 2, count - size, size))
+        return [0, *(min(window, key=self.live.elements.__getitem__) for window in windows), count]
+
+    def work(self, changes: Sequence[Change], samples: int) -> int:
+        total = 0
+        for first, last in map(self._span, changes):
+            run = self._before[-1] - self._before[self.cuts[first]]
+            total += samples * (run + _PIECE * (len(self.cuts) - last + 1))
+            total += _BUILD * (self.cuts[last] - self.cuts[first])
+        return total
+
+    def affordable(self, changes: Sequence[Change], work: float, fewest: int) -> int:
+        """On how many samples the changes can be measured with this much work."""
+        fixed = self.work(changes, 0)
+        kept = 4 * sum(self.live.elements[cut] for cut in self.cuts)
+        count = min((work - fixed) / max(self.work(changes, 1) - fixed, 1), _KEPT_BYTES / (kept + 1))
+        return int(np.clip(count, fewest, _MOST_SAMPLES))
+
+    def load(self, samples: Samples) -> None:
+        """Run the float model on the samples that all measurements will use."""
+        self._pieces = [self._piece(a, self.graph.operators[a:b]) for a, b in pairwise(self.cuts)]
+
+        def run(sample: list[Array]) -> Values:
+            return _run(dict(zip(self.graph.inputs, sample, strict=True)), self._pieces)
+
+        self._values = list(each(run, samples))
+        self._signal = np.sum([self._squares(values, values, 0) for values in self._values], 0)
+
+    def noises(self, changes: Sequence[Change], label: str) -> Array:
+        """[change, part of the outputs]: the squared error over the squared float values."""
+        found = list(track(each(self._noise, changes), label, len(changes)))
+        noises: Array = np.reshape(found, (-1, len(self.parts))) / (self._signal + 1e-30)
+        return np.minimum(noises, 1e3)
+
+    def _noise(self, change: Change) -> Array:
+        first, last = self._span(change)
+        start = self.cuts[first]
+        operators = list(self.graph.operators[start : self.cuts[last]])
+        for op, inputs in change.inputs.items():
+            operators[self.positions[op] - start] = op.with_inputs(inputs)
+        pieces = [self._piece(start, operators, change.rounding), *self._pieces[last:]]
+        total: Array = np.sum([self._squares(x, _run(dict(x), pieces), 1) for x in self._values], 0)
+        return total
+
+    def _span(self, change: Change) -> tuple[int, int]:
+        """The first piece that a change touches, and the one after the last."""
+        spots = [self.positions[op] for op in change.inputs]
+        for tensor in change.rounding:
+            made = self.live.made[tensor]
+            spots += [made] if made >= 0 else [0, self.live.last.get(tensor, 0)]
+        spots = [max(min(spot, self.cuts[-1] - 1), 0) for spot in spots or [0]]
+        last = min(bisect_right(self.cuts, max(spots)), len(self.cuts) - 1)
+        return min(bisect_right(self.cuts, min(spots)), last) - 1, last
+
+    def _piece(
+        self, start: int, operators: Sequence[Operator], grids: Mapping[Tensor, Grid] | None = None
+    ) -> tuple[Graph, Session]:
+        piece = self.live.piece(operators, start)
+        return piece, Session.simulating(self.model, piece, grids)
+
+    def _squares(self, expected: Values, actual: Values, which: int) -> list[float]:
+        """By part, the sum of the squared float values (0) or errors (1)."""
+        outputs = [
+            aligned(expected[t], actual[t])[which] if t in expected else np.zeros(1)
+            for t in self.graph.outputs
+        ]
+        return [float(np.square(part.of(outputs[part.output])).sum()) for part in self.parts]
+
+
+def _run(values: Values, pieces: Sequence[tuple[Graph, Session]]) -> Values:
+    for piece, session in pieces:
+        if piece.outputs:
+            made = session.run([values[tensor] for tensor in piece.inputs])
+            values |= zip(piece.outputs, made, strict=True)
+    return values

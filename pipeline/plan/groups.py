@@ -1,0 +1,54 @@
+"""The activations that share one grid, and so round only once."""
+
+from dataclasses import dataclass
+
+from pipeline.graph import Graph, Grid, Tensor
+from pipeline.plan.recipe import Recipe
+from pipeline.targets import Precision
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    tensors: list[Tensor]
+    """In running order."""
+    grid: Grid
+    fixed: bool
+    """An operator dictates the grid."""
+
+    def sources(self, graph: Graph) -> list[Tensor]:
+        """The tensors through which values enter the group."""
+        members = set(self.tensors)
+        return [
+            tensor
+            for tensor in self.tensors
+            if tensor not in graph.producer or members.isdisjoint(graph.producer[tensor].sources)
+        ]
+
+
+def groups_of(recipe: Recipe, precision: Precision) -> list[Group]:
+    """In the entry graphs, with every layer in `precision` whatever its pin."""
+    plan = recipe.uniform_plan(precision)
+    graph = recipe.model.main
+    forms = {t: plan.made[t] for t in graph.activations if plan.made[t].grid}
+    for op in graph.operators:  # What float operators and float inputs give is rounded for its readers.
+        for value in plan.data(op).values() if op in plan.rules else ():
+            if not value.tensor.is_constant:
+                forms.setdefault(value.tensor, value)
+    members = {tensor: [tensor] for tensor in forms}
+    for op in graph.operators:
+        if op in plan.rules and plan.rules[op].tie and op.outputs[0] in forms:
+            grid = forms[op.outputs[0]].grid
+            tied = [t for t in (*op.sources, *op.outputs) if t in forms and forms[t].grid == grid]
+            first, *others = sorted({id(members[t]): members[t] for t in tied}.values(), key=len)[::-1]
+            for other in others:
+                first += other
+                members |= dict.fromkeys(other, first)
+    found: dict[int, list[Tensor]] = {}
+    for tensor in graph.activations:
+        if tensor in members:
+            found.setdefault(id(members[tensor]), []).append(tensor)
+    return [
+        Group(tensors, grid, any(forms[t].kind for t in tensors))
+        for tensors in found.values()
+        if (grid := forms[tensors[0]].grid)
+    ]

@@ -1,0 +1,67 @@
+"""The lowest and highest value of each channel, which is an index of the last axis."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.engine.session import Session
+from pipeline.engine.workers import each
+from pipeline.formats.samples import Samples
+from pipeline.graph import Array, Graph, Model, Tensor
+from pipeline.graph.builder import Builder
+from pipeline.progress import track
+
+import os
+MIX = float(os.environ.get("MIX", 0))
+
+
+@dataclass(frozen=True)
+class Channels:
+    extremes: dict[Tensor, Array]
+    """[minimum and maximum, channel], with zero between them."""
+    usual: dict[Tensor, Array]
+    """How far below and above zero a sample usually reaches, in the same shape."""
+
+    def sides(self, tensor: Tensor) -> Array:
+        """What to expect of new samples. A channel that was silent may wake up like any other."""
+        sides: Array = np.abs(self.extremes[tensor]) ** MIX * self.usual[tensor] ** (1 - MIX)
+        awake = sides.any(0)
+        sides[:, ~awake] = np.median(sides[:, awake], 1, keepdims=True) if awake.any() else 1
+        return sides
+
+
+def with_channels(graph: Graph) -> list[Tensor]:
+    return [
+        tensor
+        for tensor in graph.producer
+        if tensor.is_float and len(tensor.shape) > 1 and tensor.size
+        if (tensor.shape_signature or tensor.shape)[-1] > 1
+    ]
+
+
+def measure_channels(model: Model, samples: Samples, tensors: Iterable[Tensor]) -> Array:
+    """The extremes of the tensors, side by side."""
+    graph, b = model.main, Builder()
+    ends: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in tensors}
+    for op in graph.operators:
+        b.operators.append(op)
+        for tensor in op.outputs:
+            if tensor in ends:
+                axes = range(len(tensor.shape) - 1)
+                ends[tensor] = [b.reduce(c, tensor, axes) for c in ("REDUCE_MIN", "REDUCE_MAX")]
+    outputs = tuple(b.concatenate(side, 0) for side in zip(*ends.values(), strict=True))
+    session = Session.simulating(model, Graph(graph.inputs, outputs, tuple(b.operators)))
+    extremes, powers = np.zeros((2, 2, outputs[0].size))
+    for low, high in track(each(session.run, samples), "measure channels", len(samples)):
+        sides = np.maximum([-low, high], 0, dtype=np.float64)
+        np.maximum(extremes, sides, out=extremes)
+        powers += np.square(np.square(sides))
+    return np.array([extremes * [[-1], [1]], (powers / len(samples)) ** 0.25])
+
+
+def by_tensor(tensors: list[Tensor], joined: Array) -> Channels:
+    starts = np.cumsum([tensor.shape[-1] for tensor in tensors])[:-1]
+    pieces = zip(tensors, np.split(joined, starts, axis=2), strict=True)
+    finite = {tensor: found for tensor, found in pieces if np.abs(found).max() < 1e30}
+    return Channels(*({tensor: found[i] for tensor, found in finite.items()} for i in (0, 1)))

@@ -1,0 +1,88 @@
+"""Chooses each activation's 8-bit range by what rounding and clipping it do to the outputs.
+
+The two are measured apart, as they differ: rounding noise averages out in later layers, while
+clipping removes the strongest features. Their ratio then weighs the histogram's two errors.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pipeline.engine.probe import Change, Probe
+from pipeline.engine.session import Session
+from pipeline.engine.steering import steering
+from pipeline.engine.workers import each
+from pipeline.formats.samples import Samples
+from pipeline.graph import Array, DType, Grid, Model, Range, Tensor
+from pipeline.graph.operator import Activation
+from pipeline.plan.groups import Group
+from stages.refine.histograms import Histogram, histograms
+import os
+
+# What the probes may take; see Probe.work. A graph too large for it has only some groups probed.
+WORK = float(os.environ.get("WORK", 2.5e11))
+_FEWEST_SAMPLES = 4
+# Clipping is tried where its error is this many times that of rounding.
+_TRIAL = 2
+# A few samples miss the rare ones that clipping harms. So each group's gain is raised by this
+# share of the usual one, and then by this factor.
+_PRIOR, _CAUTION = float(os.environ.get("PRIOR", 0.3)), float(os.environ.get("CG", 2))
+# A group under this share of the average noise is not clipped, but gets room for unseen samples,
+# at the price of as much noise again, up to a factor.
+_MINOR, _MOST_ROOM = 0.15, 1.5
+
+
+def by_output(model: Model, groups: list[Group], samples: Samples) -> dict[Group, Range]:
+    probe = Probe(steering(model))
+    rounding = {
+        g: Change(dict.fromkeys(g.tensors, Grid.of(DType.int32, g.grid.scale))) for g in groups
+    }
+    probed = groups[:: int(probe.work([*rounding.values()], _FEWEST_SAMPLES) // WORK) + 1]
+    changes = [rounding[group] for group in probed]
+    few = samples.spread(probe.affordable(changes, WORK / 2, _FEWEST_SAMPLES))
+    probe.load(few)
+    noises = dict(zip(probed, probe.noises(changes, "try rounding").mean(1), strict=True))
+    minor = _MINOR * float(np.mean([*noises.values()]))
+    found = {g: _roomy(model, g, minor / (n + 1e-300)) for g, n in noises.items() if n <= minor}
+    major = [group for group in groups if group not in found]
+    tried = [group for group in major if group in noises]
+    trials = {
+        (group, side): trial
+        for group, histogram in zip(tried, histograms(model, few, tried), strict=True)
+        for side in (0, 1)
+        if (trial := _trial(histogram, side))
+    }
+    changes = [Change(dict.fromkeys(g.tensors, grid)) for (g, _), (grid, _) in trials.items()]
+    clipped = zip(trials.items(), probe.noises(changes, "try clipping").mean(1), strict=True)
+    gains = {key: noise / noises[key[0]] / ratio for (key, (_, ratio)), noise in clipped}
+    usual = float(np.median([*gains.values()])) if gains else 1.0
+    for group, histogram in zip(major, histograms(model, samples, major), strict=True):
+        sides = [_CAUTION * (gains.get((group, side), usual) + _PRIOR * usual) for side in (0, 1)]
+        found[group] = _bounded(model, group, histogram.best(sides))
+    return found
+
+
+def _roomy(model: Model, group: Group, price: float) -> Range:
+    """An input keeps its grid, on which its values may lie exactly."""
+    (low, high), fed = group.grid.span, group.tensors[0] in model.main.inputs
+    factor = 1 if fed else min(np.sqrt(1 + price), _MOST_ROOM)
+    return _bounded(model, group, (low * factor, high * factor))
+
+
+def _bounded(model: Model, group: Group, span: Range) -> Range:
+    ops = [model.main.producer.get(tensor) for tensor in group.tensors]
+    capped = any(op and (op.code == "RELU6" or op.activation is Activation.RELU6) for op in ops)
+    return span[0], min(span[1], max(6, group.grid.span[1])) if capped else span[1]
+
+
+def _trial(histogram: Histogram, side: int) -> tuple[Grid, float] | None:
+    """A fine grid that clips one side, and its error in the tensor over that of rounding."""
+    width = histogram.span[1] - histogram.span[0]
+    limits = histogram.span[side] * np.linspace(0.98, 0.05, 32)
+    ratios = histogram.clipping(side, limits, unseen=False) / max(histogram.rounding(width), 1e-300)
+    if ratios[-1] < _TRIAL:
+        return None
+    at, scale = int(np.argmax(ratios >= _TRIAL)), width / 2**20
+    # The other end lies 2**32 steps away, so it clips nothing.
+    zero = DType.int32.limits[side] - round(limits[at] / scale)
+    return Grid.of(DType.int32, scale, zero), ratios[at]

@@ -1,0 +1,112 @@
+"""Moves per-channel scale between layers, so that each channel uses more of its tensor's grid.
+
+    CONV -> RELU -> CONV     =>     CONV * s -> RELU -> CONV / s
+
+Each tensor, and each layer's weights, adds noise: its squared range times the summed gains of its
+channels. Growing a channel lowers its gain and may raise the range. The factors minimize the sum.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pipeline.graph import Array, Operator, Tensor
+from pipeline.plan.recipe import Recipe
+from pipeline.targets import Granularity, Precision
+from pipeline.targets.rule import LAYERS
+from stages.refine.channels import Channels
+from stages.refine.importance import gains, squares
+from stages.refine.scaling import holding, scaled_layer
+from stages.refine.wires import FIXED, Wires
+import os
+
+# A range is taken as this norm over the channels: smoother than the maximum, as clipping makes it.
+NORM = int(os.environ.get("NORM", 8))
+# A channel's size in standard deviations, times what compensated rounding saves.
+SPREAD = float(os.environ.get("BAL", 25))
+_ROUNDS = 24
+
+
+@dataclass(frozen=True)
+class _Noise:
+    """range(sides * f)**2 * sum(gains / f**2), with f the factors of `ids` to the `power`."""
+
+    ids: Array
+    sides: Array
+    """[side, channel]: the range is the sum of the sides' norms."""
+    gains: Array
+    power: int = 1
+
+
+def equalize(recipe: Recipe, channels: Channels) -> Recipe:
+    wires = Wires(recipe.model, set(channels.extremes))
+    if not wires.ids:
+        return recipe
+    factors = _factors(_noises(wires, channels, recipe.scheme.default), len(wires.parents))
+    scales = wires.spread(factors)
+    changes = {op: [_absorbed(op, scales)] for op in wires.absorbing}
+    grown = {tensor: channels.extremes[tensor] * scale for tensor, scale in scales.items()}
+    spans = {tensor: (float(ends.min()), float(ends.max())) for tensor, ends in grown.items()}
+    ranges = replace(recipe.ranges, observed={**recipe.ranges.observed, **spans})
+    return replace(recipe, model=recipe.model.replacing(changes), ranges=ranges)
+
+
+def _noises(wires: Wires, channels: Channels, precision: Precision) -> list[_Noise]:
+    sides = {tensor: channels.sides(tensor) for tensor in channels.extremes}
+    sizes = {tensor: found.sum(0) for tensor, found in sides.items()}
+    gain = gains(wires.graph, sizes)
+    steps = 4.0**-precision.dtype.bits
+    noises = [_Noise(ids, sides[t], gain[t] * steps) for t, ids in wires.ids.items()]
+    by_channel = precision.granularity is Granularity.channel
+    for op in wires.absorbing:
+        source, result = op.sources[LAYERS[op.code].source if op.code in LAYERS else 0], op.outputs[0]
+        if op.code not in LAYERS or source not in sizes or result not in sizes:
+            continue
+        power = squares(op, len(sizes[source]))
+        if power.shape[0] * power.shape[2] != len(sizes[source]):
+            continue
+        # Twice the root of a sum over the taps stands in for the range of a row.
+        inputs = 4 * np.square(sizes[source] / SPREAD) * 4.0**-precision.weights.bits
+        taps = op.sources[1].size / power.size
+        if source in wires.ids and not (by_channel and len(power) > 1):
+            columns = (gain[result].reshape(len(power), 1, -1) @ power).reshape(1, -1)
+            noises.append(_Noise(wires.ids[source], np.sqrt(columns), inputs * taps**0.5 * 4, -1))
+        if result in wires.ids and not by_channel:
+            rows = np.sqrt(power.max(2)).reshape(1, -1)
+            seen = np.repeat(inputs.reshape(len(power), -1).sum(1), power.shape[1])
+            noises.append(_Noise(wires.ids[result], rows, gain[result] * seen * taps**0.5))
+    return noises
+
+
+def _factors(noises: list[_Noise], count: int) -> Array:
+    """Each round moves every factor towards where its own derivative is zero."""
+    factors = np.ones(count)
+    ids = np.concatenate([noise.ids for noise in noises])
+    for _ in range(_ROUNDS):
+        pulls = np.concatenate([_pulls(n, factors[n.ids] ** n.power)[:: n.power] for n in noises], 1)
+        up, down = (np.bincount(ids, pull, count) + 1e-300 for pull in pulls)
+        factors *= np.clip((up / down) ** (1 / (NORM + 2)), 0.5, 2)
+        factors[FIXED] = 1
+    return factors
+
+
+def _pulls(noise: _Noise, factors: Array) -> Array:
+    """By channel, how fast the noise falls and how fast it rises as the factor grows."""
+    sides = noise.sides * factors
+    peaks = sides.max(1, keepdims=True) + 1e-300
+    powers = (sides / peaks) ** NORM
+    sums = powers.sum(1, keepdims=True) + 1e-300
+    norms = peaks * sums ** (1 / NORM)
+    span, gain = norms.sum(), noise.gains / np.square(factors)
+    return np.array([span * span * gain, span * gain.sum() * (norms * powers / sums).sum(0)])
+
+
+def _absorbed(op: Operator, scales: dict[Tensor, Array]) -> Operator:
+    result = scales.get(op.outputs[0])
+    if op.code in LAYERS:
+        source = scales.get(op.sources[LAYERS[op.code].source])
+        return op if source is None and result is None else scaled_layer(op, source, result)
+    if result is None:
+        return op
+    index = int(op.sources[1].is_constant)
+    return op.with_inputs({index: holding(op.sources[index], op.sources[index].values * result)})

@@ -1,0 +1,140 @@
+"""Fits each layer's integer weights and bias to what the float layer gives on real inputs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.engine.workers import each
+from pipeline.formats.samples import Samples
+from pipeline.graph import Array, Model, Operator
+from pipeline.plan.apply import apply
+from pipeline.plan.recipe import Recipe
+from pipeline.plan.weights import Fit, stored
+from pipeline.progress import track
+from pipeline.targets import FLOAT, Precision
+from pipeline.targets.rule import LAYERS
+from stages.refine.gates import is_gate
+from stages.refine.gptq import compensated
+from stages.refine.patches import Patches
+from stages.refine.scaling import private
+from stages.refine.stream import Stream, affordable
+import os
+
+# A layer sees this many patches for each of its inputs, within these bounds.
+_ROWS_PER_INPUT, _FEWEST_ROWS, _MOST_ELEMENTS = int(os.environ.get("RPI", 24)), int(os.environ.get("FEW", 4096)), 2**23
+# Factoring a covariance of more inputs than this would take longer than all the rest.
+DEEPEST = 8192
+SHR, RID = float(os.environ.get("SHR", 0.2)), float(os.environ.get("RID", 2))
+
+
+@dataclass(frozen=True)
+class Method:
+    rounding: bool
+    """Compensate rounding errors."""
+    bias: bool
+    """Correct the mean error in the bias."""
+    upstream: bool = False
+    """Take the inputs from the quantized layers before, and absorb what can be of their error."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    op: Operator
+    mean: Array
+    """The float layer's mean patch."""
+    fit: Fit | None
+    """None where the weights keep their nearest rounding."""
+
+
+@dataclass(frozen=True)
+class _Job:
+    patches: Patches
+    precision: Precision
+    inputs: Array
+    seen: Array
+    """The inputs as the quantized layer gets them."""
+    rounds: bool
+
+
+def layers_of(model: Model) -> list[Operator]:
+    return [op for op in model.main.operators if op.code in LAYERS]
+
+
+def fit_layers(
+    recipe: Recipe, samples: Samples, precision: Precision, method: Method, seed: int
+) -> Iterator[Fitted]:
+    """For the model with all its layers in `precision`."""
+    model, own, layers = recipe.model, private(recipe.model), layers_of(recipe.model)
+    samples = affordable(model, samples)
+    exact, rounded, twins = Stream(model, samples), None, {}
+    if method.upstream:
+        rounded = Stream(apply(recipe.uniform_plan(precision)), samples)
+        twins = dict(zip(layers, layers_of(rounded.model), strict=True))
+    waiting: list[_Job] = []
+    for op in track(layers, "fit weights", len(layers)):
+        layer, wanted = LAYERS[op.code], recipe.nearest(op, precision)
+        if wanted is FLOAT or is_gate(op) or op.sources[layer.source] not in exact.live.made:
+            continue
+        patches = _patches(op, len(samples), seed)
+        inputs = seen = patches.joined(exact.before(op, op.sources[layer.source], patches.take))
+        if rounded:
+            twin = twins[op]
+            seen = patches.joined(rounded.before(twin, twin.sources[layer.source], patches.take))
+        rounds = method.rounding and op in own and patches.depth <= DEEPEST
+        waiting.append(_Job(patches, wanted, inputs, seen, rounds))
+        # Layers that do not depend on each other's result are fitted side by side.
+        if rounded or sum(job.inputs.size for job in waiting) > _MOST_ELEMENTS:
+            for fitted in filter(None, each(lambda job: _fit(job, method), waiting)):
+                if rounded and fitted.fit:
+                    rounded.exchange(twin, twin.with_inputs(fitted.fit.inputs(op)))
+                yield fitted
+            waiting.clear()
+    yield from filter(None, each(lambda job: _fit(job, method), waiting))
+
+
+def _patches(op: Operator, samples: int, seed: int) -> Patches:
+    patches = Patches(op, seed)
+    room = _MOST_ELEMENTS // (patches.groups * patches.depth) // (4 if patches.groups > 1 else 1)
+    rows = min(max(_ROWS_PER_INPUT * patches.depth, _FEWEST_ROWS), room)
+    patches.count = max(-(-rows // samples), 1)
+    return patches
+
+
+def _fit(job: _Job, method: Method) -> Fitted | None:
+    patches, op = job.patches, job.patches.op
+    rows = job.inputs.shape[1]
+    weigh = np.full((1, rows), 1 / max(rows, 1), np.float32)
+    mean, seen_mean = weigh @ job.inputs, weigh @ job.seen
+    if not rows or not np.isfinite(mean + seen_mean).all():
+        return None
+    if not job.rounds:
+        return Fitted(op, mean, None)
+    weights = patches.matrix(op.sources[1].values)
+    missing = None if job.seen is job.inputs else (job.inputs - job.seen) @ weights.mT
+    seen = np.subtract(job.seen, seen_mean, out=job.seen) if method.bias else job.seen
+    covariance, scarcity = seen.mT @ seen / rows, patches.depth / rows
+    if missing is not None:
+        pull = seen.mT @ missing / rows
+        weights = weights + np.linalg.solve(_damped(covariance, RID * scarcity), pull).mT
+    axis = LAYERS[op.code].axis
+    integers, grid = compensated(weights, _damped(covariance, SHR * scarcity), job.precision, axis)
+    bias = op.input(LAYERS[op.code].bias)
+    fit = Fit(stored(op.sources[1], patches.weights(integers), grid), bias and bias.values)
+    return Fitted(op, mean, corrected(op, fit, mean, seen_mean) if method.bias else fit)
+
+
+def corrected(op: Operator, fit: Fit, mean: Array, seen_mean: Array) -> Fit:
+    """With a bias that gives the layer the float layer's mean output."""
+    matrix = Patches(op, 0).matrix
+    shift = mean @ matrix(op.sources[1].values).mT - seen_mean @ matrix(fit.weights.values).mT
+    return Fit(fit.weights, shift.reshape(-1) + (0 if fit.bias is None else fit.bias.reshape(-1)))
+
+
+def _damped(covariance: Array, share: float) -> Array:
+    """Shrunk towards its diagonal, as far as the few rows behind it call for."""
+    damped = covariance.copy()
+    diagonal = np.einsum("gii->gi", damped)
+    usual = diagonal.mean(1, keepdims=True)
+    diagonal += (share + 0.002) * (diagonal + 0.2 * usual) + float(os.environ.get("ISO", 1e-3)) * usual + 1e-20
+    return damped

@@ -1,0 +1,131 @@
+"""Streamed histograms of activations, and the ranges that rules by element take from them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pipeline.engine.session import Session
+from pipeline.engine.workers import each
+from pipeline.formats.samples import Samples
+from pipeline.graph import Array, Model, Range
+from pipeline.plan.groups import Group
+from pipeline.progress import track
+
+BINS = 1024
+# Of a larger tensor, each sample adds an even spread of this many elements.
+_MOST_ELEMENTS = 2**15
+_MOST_SAMPLES = 96
+_LEVELS = 255
+# A squared error overrates one sample in many, so records that are still to come count this much.
+import os
+_UNSEEN = float(os.environ.get("TAIL", 0.1))
+
+
+@dataclass(frozen=True)
+class Histogram:
+    span: Range
+    shares: Array
+    """Of all elements, those in each bin. Exact zeros are in none: they never round or clip."""
+    overshoots: Array
+    """Below and above, by how much a new sample that leaves the span will do so on average."""
+    rarity: float
+    """The share of the elements that count as doing so."""
+
+    @property
+    def centres(self) -> Array:
+        low, high = self.span
+        return low + (np.arange(BINS) + 0.5) * (high - low) / BINS
+
+    def clipping(self, side: int, limits: Array, *, unseen: bool = True) -> Array:
+        """The mean squared error from clipping one side (0 is the low one) at each limit."""
+        sign = 2 * side - 1
+        beyond = np.maximum(sign * (self.centres - limits[:, None]), 0)
+        error: Array = np.square(beyond) @ self.shares
+        overshoot = self.overshoots[side]
+        if unseen and overshoot > 0:
+            gap = sign * (limits - self.span[side])
+            inside = np.square(np.minimum(gap, 0) - overshoot) + overshoot**2
+            error = error + self.rarity * inside * np.exp(-np.maximum(gap, 0) / overshoot)
+        return error
+
+    def rounding(self, width: float) -> float:
+        """The mean squared error from rounding onto a range of this width."""
+        return float(self.shares.sum()) * (width / _LEVELS) ** 2 / 12
+
+    def best(self, gains: Sequence[float]) -> Range:
+        """The range with the least error, if clipping each side counts `gains` times as much."""
+        limits = [end * np.geomspace(1 / 16, 2, 81) for end in self.span]
+        low, high = (gains[side] * self.clipping(side, limits[side]) for side in (0, 1))
+        errors = low[:, None] + high + self.rounding(1) * np.square(limits[1] - limits[0][:, None])
+        i, j = np.unravel_index(errors.argmin(), errors.shape)
+        return float(limits[0][i]), float(limits[1][j])
+
+    def percentile(self, percent: float) -> Range:
+        """Leaves out 100 - `percent` of the elements on each side."""
+        out, (low, high) = 1 - percent / 100, self.span
+        below, above = ((np.cumsum(x) <= out).sum() / BINS for x in (self.shares, self.shares[::-1]))
+        return min(low + below * (high - low), 0), max(high - above * (high - low), 0)
+
+    def least_divergent(self) -> Range:
+        """The range whose rounded distribution has the least KL divergence from the clipped one."""
+        candidates = [self.percentile(100 - out) for out in (0, *np.geomspace(1e-4, 1, 24))]
+        return min(candidates, key=self._divergence)
+
+    def _divergence(self, span: Range) -> float:
+        centres = self.centres
+        inside = (centres >= span[0]) & (centres <= span[1])
+        kept = self.shares[inside]
+        if len(kept) < _LEVELS or not kept.any():
+            return np.inf
+        clipped = kept.copy()
+        clipped[[0, -1]] += self.shares[centres < span[0]].sum(), self.shares[centres > span[1]].sum()
+        level, used = np.arange(len(kept)) * _LEVELS // len(kept), clipped > 0
+        rounded = (np.bincount(level, kept) / np.maximum(np.bincount(level, used), 1))[level]
+        p, q = (x[used] / x[used].sum() for x in (clipped, rounded))
+        return float(p @ np.log(p / np.maximum(q, 1e-12)))
+
+
+def histograms(model: Model, samples: Samples, groups: Sequence[Group]) -> list[Histogram]:
+    """One for each group, over the span of its grid. Values outside count at the ends."""
+    if not groups:
+        return []
+    samples = samples.spread(_MOST_SAMPLES)
+    watched = [group.sources(model.main) for group in groups]
+    spans = [group.grid.span for group in groups]
+    outputs = tuple(tensor for tensors in watched for tensor in tensors)
+    session = Session.simulating(model, replace(model.main, outputs=outputs))
+
+    def count(index: int) -> tuple[Array, Array]:
+        values = iter(session.run(samples[index]))
+        counts, facts = np.empty((len(groups), BINS)), np.empty((len(groups), 3))
+        for row, (tensors, (low, high)) in enumerate(zip(watched, spans, strict=True)):
+            whole = [next(values).reshape(-1) for _ in tensors]
+            some = np.concatenate([_spread(x, index) for x in whole])
+            np.fmin(np.fmax(some, low, out=some), high, out=some)
+            bins = np.append(some, np.float32(0)) - low
+            bins = (bins * ((BINS - 0.01) / (high - low))).astype(np.intp)
+            counts[row] = np.bincount(bins, minlength=BINS)
+            counts[row, bins[-1]] -= len(bins) - np.count_nonzero(some)
+            counts[row] /= len(bins)
+            facts[row] = -some.min(initial=0), some.max(initial=0), sum(map(len, whole))
+        return counts, facts
+
+    total, rows = np.zeros((len(groups), BINS)), []
+    for counts, facts in track(each(count, range(len(samples))), "histograms", len(samples)):
+        total += counts / len(samples)
+        rows.append(facts)
+    # The samples' largest peaks tell how far the next record will lie beyond them.
+    peaks = np.sort(np.array(rows)[..., :2], axis=0)[-max(len(rows) // 8, 2) :]
+    overshoots = (peaks - peaks[0]).sum(0) / max(len(peaks) - 1, 1)
+    rarities = _UNSEEN / np.maximum(np.array(rows)[..., 2].sum(0), 1)
+    return list(map(Histogram, spans, total, overshoots, rarities))
+
+
+def _spread(values: Array, index: int) -> Array:
+    """The stride shares no factor with the tensor's sizes, so every channel has its turn."""
+    stride = -(-len(values) // _MOST_ELEMENTS) or 1
+    while math.gcd(stride, len(values) or 1) > 1:
+        stride += 1
+    return values[index % stride :: stride]

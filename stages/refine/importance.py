@@ -1,0 +1,63 @@
+"""A rough figure for how much noise in each channel disturbs the outputs, without a gradient.
+
+Gains go backwards through the squares of the weights. They are only compared among neighbouring
+tensors, so each layer passes on as much relative noise as it was given.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from pipeline.graph import Array, Graph, Operator, Tensor
+from pipeline.targets.rule import LAYERS
+
+# A gate saturates, so noise in it counts for less than noise in what it scales.
+_GATE = 0.1
+
+
+def squares(op: Operator, channels: int) -> Array:
+    """A layer's squared weights, summed over the taps: [group, output, input]."""
+    values = op.sources[1].values
+    if op.code == "DEPTHWISE_CONV_2D":
+        found: Array = np.einsum("nhwc,nhwc->c", values, values).reshape(channels, -1, 1)
+        return found
+    rows = values.reshape(len(values), -1, values.shape[-1])
+    found = np.einsum("oti,oti->oi", rows, rows)
+    return found.reshape(max(channels // values.shape[-1], 1), -1, values.shape[-1])
+
+
+def gains(graph: Graph, sizes: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+    """For the tensors with a size for each channel, the output noise from a unit of noise there."""
+    found: dict[Tensor, Array] = {}
+    for op in reversed(graph.operators):
+        for result in op.outputs:
+            if result in sizes and (result not in found or result in graph.outputs):
+                even = 1 / (np.square(sizes[result]).sum() + 1e-30)
+                found[result] = found.get(result, 0) + np.full(len(sizes[result]), even)
+        if not op.outputs or op.outputs[0] not in found:
+            continue
+        for source in dict.fromkeys(op.sources):
+            if source in sizes:
+                passed = _passed(op, source, found[op.outputs[0]], sizes)
+                found[source] = found.get(source, 0) + passed
+    return found
+
+
+def _passed(op: Operator, source: Tensor, gain: Array, sizes: Mapping[Tensor, Array]) -> Array:
+    result, size = op.outputs[0], sizes[source]
+    total = float(gain @ np.square(sizes[result]))
+    passed = np.ones(len(size))
+    if op.code in LAYERS and op.sources[1].is_constant:
+        power = squares(op, len(size))
+        if power.shape[0] * power.shape[2] == len(size):
+            passed = (gain.reshape(len(power), 1, -1) @ power).reshape(-1)
+    elif op.code == "MUL" and len(gain) == len(size):
+        share = _GATE if source.size < result.size else 1
+        passed = share * gain * np.square(sizes[result] / (size + 1e-30))
+        return passed
+    elif op.code == "PAD" and op.sources[1].is_constant:
+        return gain[op.sources[1].values[-1, 0] :][: len(size)]
+    elif len(gain) == len(size):
+        pooled = op.code in ("MEAN", "AVERAGE_POOL_2D")  # Part of the noise averages out.
+        return gain * (result.size / source.size) ** 0.5 if pooled else gain
+    return passed * (total / (passed @ np.square(size) + 1e-300))

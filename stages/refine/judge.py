@@ -1,0 +1,109 @@
+"""Tries a step of the refinement on the held-back samples.
+
+Those are few, so a step is judged on the noise that it can change, without the other kind to
+blur the verdict, and on several draws of that noise where the model is small.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from enum import Flag, auto
+from typing import Any
+
+import numpy as np
+
+from pipeline.cache import Arrays
+from pipeline.engine.probe import work_of
+from pipeline.engine.score import Scorer
+from pipeline.engine.session import Session
+from pipeline.engine.steering import steering, unsteered
+from pipeline.formats.samples import Samples
+from pipeline.graph import Grid, Model, Tensor
+from pipeline.plan.groups import groups_of
+from pipeline.plan.recipe import Recipe
+from pipeline.run import Run
+from pipeline.targets import FLOAT
+from stages.refine.fitting import layers_of
+
+_MOST_SAMPLES, _MOST_DRAWS = 64, 8
+# The work of one verdict's further draws; see Probe.work.
+_WORK = 6e9
+_CLEAR_GAIN = 0.95
+
+
+class Noise(Flag):
+    activations = auto()
+    weights = auto()
+    both = activations | weights
+    outputs = auto()
+    """That of the outputs and of a final SOFTMAX's logits, which is measured after it."""
+
+
+class Judge:
+    def __init__(self, run: Run, recipe: Recipe, samples: Samples) -> None:
+        self.run = run
+        self.scorer = Scorer(steering(recipe.model), samples.spread(_MOST_SAMPLES))
+        work = work_of(recipe.model.main.operators, len(self.scorer.samples))
+        self.draws = int(np.clip(_WORK // work, 1, _MOST_DRAWS))
+        self.steps: list[dict[str, Any]] = []
+        self.known: dict[tuple[Recipe, Noise], Arrays] = {}
+
+    def step(
+        self, name: str, noise: Noise, recipe: Recipe, step: Callable[[Recipe], Recipe]
+    ) -> Recipe:
+        """The recipe after the step, or else as it was."""
+        changed = step(recipe)
+        if changed is recipe:
+            return recipe
+        before = self.errors(recipe, noise, f"before {name}")
+        after = self.errors(changed, noise, f"after {name}")
+        # Each part of the outputs has a vote too, whatever its size.
+        votes = np.log((after["parts"] + 1e-30) / (before["parts"] + 1e-30))
+        # A gain too small to tell from chance is not worth the risk on samples unlike these.
+        most = before["mae"] * (_CLEAR_GAIN if name == "equalize" else 1)
+        kept = bool(after["mae"] <= most and (len(votes) == 1 or votes.mean() <= 0))
+        errors = {"mae_before": float(before["mae"]), "mae_after": float(after["mae"])}
+        self.steps.append({"name": name, "kept": kept, "noise": noise.name, **errors})
+        return changed if kept else recipe
+
+    def errors(self, recipe: Recipe, noise: Noise, label: str) -> Arrays:
+        def measure() -> Arrays:
+            model = steering(_with_fits(recipe) if Noise.weights in noise else recipe.model)
+            scorer = self.scorer
+            if noise is Noise.outputs:
+                model, scorer = recipe.model, Scorer(recipe.model, scorer.samples)
+            draws = [{}] if noise is Noise.weights else self.roundings(recipe, noise)
+            scores = [scorer.score(Session.simulating(model, None, x)) for x in draws]
+            parts = np.mean([np.sqrt(score.noise) for score in scores], (0, 1))
+            return {"mae": np.mean([score.mae for score in scores]), "parts": parts}
+
+        if (recipe, noise) not in self.known:
+            self.known[recipe, noise] = self.run.memo(measure, label)
+        return self.known[recipe, noise]
+
+    def roundings(self, recipe: Recipe, noise: Noise) -> list[dict[Tensor, Grid]]:
+        """A slightly other scale rounds each value another way. Inputs may lie on their grid."""
+        graph = recipe.model.main
+        last, inputs = unsteered(graph), set(graph.inputs)
+        rounded = set(graph.activations) - last
+        if noise is Noise.outputs:
+            rounded = last | set(graph.outputs)
+        rounded -= {t for op in graph.operators if op.layer in recipe.widened for t in op.outputs}
+        groups = groups_of(recipe, recipe.scheme.default)
+        return [
+            {
+                tensor: replace(g.grid, scale=g.grid.scale * (1 + draw / 200 * jitters))
+                for g in groups
+                for jitters in [not g.fixed and g.tensors[0] not in inputs]
+                for tensor in g.tensors
+                if tensor in rounded
+            }
+            for draw in range(self.draws)
+        ]
+
+
+def _with_fits(recipe: Recipe) -> Model:
+    changes = {}
+    for op in layers_of(recipe.model):
+        if (precision := recipe.nearest(op, recipe.scheme.default)) is not FLOAT:
+            changes[op] = [op.with_inputs(recipe.fit(op, precision).inputs(op))]
+    return recipe.model.replacing(changes)

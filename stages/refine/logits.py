@@ -1,0 +1,52 @@
+"""The input of a final SOFTMAX needs only the band in which two classes can compete.
+
+That band runs from some way under the lowest winner to some way over the highest runner-up. A
+winner that is clipped above it still wins by as much as the output can show.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pipeline.cache import Arrays
+from pipeline.engine.session import Session
+from pipeline.engine.steering import final_softmax
+from pipeline.engine.workers import each
+from pipeline.formats.samples import Samples
+from pipeline.graph import Array
+from pipeline.plan.recipe import Recipe
+from pipeline.run import Run
+import os
+
+# A class this far behind the winner has under a quarter of an 8-bit step of probability.
+GAP = float(os.environ.get("GAP", 6))
+
+
+def with_logit_ranges(run: Run, samples: Samples, recipe: Recipe) -> Recipe:
+    graph, default = recipe.model.main, recipe.scheme.default
+    betas = {
+        op.sources[0]: op.option("beta", 0)
+        for op in (final_softmax(graph, output) for output in graph.outputs)
+        if op and graph.sole_consumer(op.sources[0]) and op.sources[0].shape[-1] > 1
+        if op.option("beta", 0) > 0 and op.sources[0] not in recipe.ranges.unbounded
+    }
+    if not betas or default.dtype.bits > 8:
+        return recipe
+
+    def measure() -> Arrays:
+        session = Session.simulating(recipe.model, replace(graph, outputs=tuple(betas)))
+
+        def band(sample: list[Array]) -> list[tuple[float, float]]:
+            tops = [np.partition(logits, -2)[..., -2:] for logits in session.run(sample)]
+            return [(top[..., 1].min(), top[..., 0].max()) for top in tops]
+
+        return {"bands": np.array(list(each(band, samples))).swapaxes(0, 1)}
+
+    clipped = dict(recipe.ranges.clipped)
+    for (tensor, beta), bands in zip(betas.items(), run.memo(measure, "logits")["bands"], strict=True):
+        low, high = recipe.ranges.observed[tensor]
+        # Many classes that are clipped from below add up.
+        below = GAP + np.log(max(tensor.shape[-1] / 8, 1))
+        low = max(low, float(bands[:, 0].min() - below / beta))
+        clipped[tensor] = low, min(high, float(bands[:, 1].max() + GAP / beta))
+    return replace(recipe, ranges=replace(recipe.ranges, clipped=clipped))

@@ -1,0 +1,149 @@
+"""Follows each channel from the layers that make it to the layers that read it.
+
+A wire is a set of channels, in any number of tensors, that can only be scaled together. It runs
+through operators that commute with a positive factor, and any other operator fixes it.
+"""
+
+import numpy as np
+
+from pipeline.graph import Array, Model, Operator, Tensor
+from pipeline.graph.operator import Activation
+from pipeline.targets.rule import LAYERS
+from stages.refine.gates import is_gate
+from stages.refine.scaling import private
+
+FIXED = 0
+_PASSING = (
+    *("RELU", "LEAKY_RELU", "PRELU", "MAX_POOL_2D", "AVERAGE_POOL_2D"),
+    *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"),
+)
+_REDUCING = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
+_BOUNDED = ("LOGISTIC", "TANH", "RELU6", "RELU_0_TO_1", "RSQRT", "SOFTMAX")
+_LINEAR = (Activation.NONE, Activation.RELU)
+
+
+class Wires:
+    def __init__(self, model: Model, measured: set[Tensor]) -> None:
+        self.graph, self.measured, self.own = model.main, measured, private(model)
+        self.parents = [FIXED]
+        self.ids: dict[Tensor, Array] = {}
+        """The wire of each channel. A tensor that is not here is fixed."""
+        self.absorbing: list[Operator] = []
+        """The operators whose constants take up the factors."""
+        self.quotients: dict[Tensor, tuple[Tensor, Tensor]] = {}
+        """Factors of a product that take up the difference: the product, and its other operand."""
+        for op in self.graph.operators:
+            self.follow(op)
+        self.fix(*self.graph.outputs)
+        roots = np.array([self.root(wire) for wire in range(len(self.parents))])
+        found = {tensor: roots[ids] for tensor, ids in self.ids.items()}
+        self.ids = {tensor: ids for tensor, ids in found.items() if ids.any()}
+
+    def spread(self, factors: Array) -> dict[Tensor, Array]:
+        """From a factor for each wire, that of each channel in the tensors that change."""
+        found = {tensor: factors[ids] for tensor, ids in self.ids.items()}
+        for tensor, pair in self.quotients.items():
+            product, operand = (factors[self.of(t)] for t in pair)
+            found[tensor] = product / operand
+        return found
+
+    def root(self, wire: int) -> int:
+        while self.parents[wire] != wire:
+            self.parents[wire] = self.parents[self.parents[wire]]
+            wire = self.parents[wire]
+        return wire
+
+    def fresh(self, count: int) -> Array:
+        start = len(self.parents)
+        self.parents += range(start, start + count)
+        return np.arange(start, start + count)
+
+    def of(self, tensor: Tensor) -> Array:
+        return self.ids.get(tensor, np.full(tensor.shape[-1:] or 1, FIXED))
+
+    def join(self, first: Array, second: Array) -> None:
+        for pair in zip(first.tolist(), second.tolist(), strict=True):
+            low, high = sorted(map(self.root, pair))
+            self.parents[high] = low
+
+    def fix(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            if tensor in self.ids:
+                self.join(self.ids[tensor], np.full_like(self.ids[tensor], FIXED))
+
+    def follow(self, op: Operator) -> None:
+        ids = self.through(op) if len(op.outputs) == 1 and op.outputs[0].shape else None
+        if ids is None or len(ids) != op.outputs[0].shape[-1]:
+            self.fix(*op.sources)
+            return
+        result = op.outputs[0]
+        self.ids[result] = ids
+        if result not in self.measured or op.activation not in _LINEAR:
+            self.fix(result)
+
+    def through(self, op: Operator) -> Array | None:
+        """The wires of an operator's output, or None if it fixes those of its inputs."""
+        if not op.sources:
+            return None
+        first, channels = op.sources[0], op.outputs[0].shape[-1]
+        if op in self.own:
+            layer = LAYERS[op.code]
+            source = op.sources[layer.source]
+            if op.code == "FULLY_CONNECTED" and source.shape[-1:] != op.sources[1].shape[-1:]:
+                self.fix(source)
+            self.absorbing.append(op)
+            return self.fresh(channels)
+        if op.code in ("ADD", "SUB", "MUL"):
+            return self.binary(op, channels)
+        if op.code == "CONCATENATION":
+            if op.option("axis", 0) % len(first.shape) == len(first.shape) - 1:
+                return np.concatenate([self.of(tensor) for tensor in op.sources])
+            for tensor in op.sources[1:]:
+                self.join(self.of(first), self.of(tensor))
+            return self.of(first)
+        if op.code in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS") and first.shape:
+            repeats, rest = divmod(channels, first.shape[-1] or 1)
+            return None if rest else np.tile(self.of(first), repeats)
+        if not all(tensor.is_constant for tensor in op.sources[1:]):
+            return None
+        if op.code == "PAD":
+            before, after = op.sources[1].values[-1]
+            return np.concatenate([self.fresh(before), self.of(first), self.fresh(after)])
+        if op.code in _REDUCING:
+            axes = op.sources[1].values % len(first.shape)
+            return None if len(first.shape) - 1 in axes else self.of(first)
+        return self.of(first) if op.code in _PASSING else None
+
+    def binary(self, op: Operator, channels: int) -> Array | None:
+        flowing = [tensor for tensor in op.sources if not tensor.is_constant]
+        whole = [tensor for tensor in flowing if tensor.shape[-1:] == (channels,)]
+        if not whole:
+            return None
+        if len(flowing) == 1:
+            other = next(tensor for tensor in op.sources if tensor.is_constant)
+            if op.code == "MUL" and (other.shape[-1:] != (channels,) or self.of(whole[0]).any()):
+                return self.of(whole[0])
+            if other.shape[-1:] != (channels,) or not np.abs(other.values).max() < 1e3:
+                return None
+            # A factor for each channel, such as a LayerNorm's, starts new wires.
+            self.absorbing.append(op)
+            return self.fresh(channels) if op.code == "MUL" else self.of(whole[0])
+        if op.code != "MUL":
+            if len(whole) < 2:
+                return None
+            self.join(*map(self.of, whole))
+            return self.of(whole[0])
+        carrier = max(whole, key=lambda tensor: (not self.bounded(tensor), tensor.size))
+        other = flowing[flowing[0] is carrier]
+        self.fix(other)
+        maker = self.graph.producer.get(other)
+        free = maker and maker in self.own and is_gate(maker) and maker.activation is Activation.NONE
+        if free and other in whole and other in self.measured and self.graph.sole_consumer(other):
+            self.quotients[other] = op.outputs[0], carrier
+            return self.fresh(channels)
+        return self.of(carrier)
+
+    def bounded(self, tensor: Tensor) -> bool:
+        """Whether a tensor looks like a gate, whose scale is not free."""
+        op = self.graph.producer.get(tensor)
+        return op is None or op.code in _BOUNDED or op.activation is Activation.RELU6

@@ -1,0 +1,88 @@
+"""What an operator costs at each level, and what a conversion costs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from pipeline.errors import UserError, suggestion
+from pipeline.formats.schema import schema_of
+from pipeline.graph import Format, Operator, Tensor
+from pipeline.plan.levels import level_named, level_of
+from pipeline.targets import Precision
+
+# Of one multiply-accumulate, by the width of the activations.
+_MAC = {8: 1.0, 16: 4.0, 32: 8.0}
+# Of moving one byte of activations or weights.
+_BYTE = 2.0
+DEFAULT_ROW, CONVERSION_ROW = "DEFAULT", "QUANTIZE"
+
+
+def constant_bytes(op: Operator, precision: Precision) -> int:
+    """What an operator's float constants take in a precision."""
+    constants = [tensor.size for tensor in op.sources if tensor.is_constant and tensor.is_float]
+    weights = op.sources[1].size if op.macs and op.sources[1].is_constant else 0
+    rest = sum(constants) - weights
+    width = min(4 * precision.dtype.bits, 32 if precision.dtype.bits == 32 else 64) if weights else precision.dtype.bits
+    return (weights * precision.weights.bits + rest * width) // 8
+
+
+class Costs:
+    """The built-in model: arithmetic by width, plus the bytes that an operator moves."""
+
+    def operator(self, op: Operator, precision: Precision) -> float:
+        moved = sum(t.size for t in (*op.sources, *op.outputs) if t.is_float and not t.is_constant)
+        traffic = moved * precision.dtype.bits / 8 + constant_bytes(op, precision)
+        return op.macs * _MAC[precision.dtype.bits] + _BYTE * traffic
+
+    def conversion(self, tensor: Tensor) -> float:
+        return 3 * _BYTE * tensor.size
+
+
+@dataclass(frozen=True)
+class MeasuredCosts(Costs):
+    """By operator type and level, the cost of one multiply-accumulate or else one output element."""
+
+    path: Path
+    rows: Mapping[str, Mapping[int, float]]
+
+    @staticmethod
+    def read(path: Path) -> "MeasuredCosts":
+        try:
+            content = yaml.safe_load(path.read_bytes())
+            rows = {
+                str(code).strip().upper(): {level_named(k): float(v) for k, v in row.items()}
+                for code, row in content.items()
+            }
+        except OSError as error:
+            raise UserError(f"Cannot read solver.cost_table {path}: {error.strerror}.") from error
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{path} must map operator types to their costs by level, such as "
+                f"'CONV_2D: {{8: 1.0, 16: 3.5}}' ({type(error).__name__}: {error})."
+            ) from error
+        for code, row in rows.items():
+            if code not in (DEFAULT_ROW, *operator_codes()):
+                raise UserError(f"{path}: {code} is no operator type.{suggestion(code, operator_codes())}")
+            if not all(0 <= cost < math.inf for cost in row.values()):
+                raise UserError(f"{path}: the costs of {code} must be 0 or more.")
+        return MeasuredCosts(path, rows)
+
+    def look_up(self, code: str, level: int) -> float:
+        for row in (self.rows.get(code, {}), self.rows.get(DEFAULT_ROW, {})):
+            if level in row:
+                return row[level]
+        raise UserError(f"{self.path} has no cost for {code} at level {level}. Add it, or a 'default' row.")
+
+    def operator(self, op: Operator, precision: Precision) -> float:
+        units = op.macs or sum(tensor.size for tensor in op.outputs)
+        return units * self.look_up(op.code, level_of(precision))
+
+    def conversion(self, tensor: Tensor) -> float:
+        return tensor.size * self.look_up(CONVERSION_ROW, 16)
+
+
+def operator_codes() -> list[str]:
+    return list(schema_of(Format.circle).codes)
