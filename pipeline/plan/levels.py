@@ -1,6 +1,7 @@
 """`solver.levels`: the precisions that a run may choose from."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from pipeline.errors import UserError
@@ -20,16 +21,19 @@ def available(target: Target) -> list[int]:
     return [4] * target.takes_int4 + [t.bits for t in target.weights] + [32] * target.native
 
 
+def level_named(name: object) -> int:
+    """Raises KeyError for a name that is no level."""
+    levels = {spelling: level for level, names in _SPELLINGS.items() for spelling in names}
+    return levels[str(name).strip().lower()]
+
+
 def allowed_levels(given: Sequence[Any] | None, target: Target) -> list[int]:
     if given is None:
         return available(target)
-    known = {name: level for level in available(target) for name in _SPELLINGS[level]}
-    names = [str(name).lower() for name in given]
-    if not names or not known.keys() >= set(names):
-        raise UserError(
-            f"solver.levels is {list(given)}. target={target.name} runs {available(target)}."
-        )
-    return sorted({known[name] for name in names})
+    with suppress(KeyError):
+        if (levels := set(map(level_named, given))) and levels <= set(available(target)):
+            return sorted(levels)
+    raise UserError(f"solver.levels is {list(given)}. target={target.name} runs {available(target)}.")
 
 
 def level_of(precision: Precision) -> int:

@@ -45,8 +45,9 @@ class Recipe:
         return plan
 
     def uniform_plan(self, precision: Precision) -> Plan:
-        """With every layer in one precision, whatever the user pinned."""
-        plan = fill(self, {op.layer: precision for op in self.model.operators})
+        """With the layers in one precision, whatever the user pinned."""
+        layers = {op.layer: precision for op in self.model.operators}
+        plan = fill(self, {**layers, **self.joined, **self.widened})
         tie(plan, self.propagation)
         return plan
 

@@ -23,7 +23,7 @@ from stages.refine.scaling import private, scaled_layer
 
 # A gate is worth its operator where the median channel uses less than this share of the range.
 import os
-CROWDED = float(os.environ.get("CROWD", 1 / 4))
+CROWDED = float(os.environ.get("CROWD", 0.4))
 # Below these inputs the gates are shut.
 _SHUT = {"HARD_SWISH": -3.0, "LOGISTIC": -8.0}
 

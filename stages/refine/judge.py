@@ -23,6 +23,7 @@ from pipeline.plan.recipe import Recipe
 from pipeline.run import Run
 from pipeline.targets import FLOAT
 from stages.refine.fitting import layers_of
+from stages.refine.tails import after_the_layers
 
 _MOST_SAMPLES, _MOST_DRAWS = 64, 8
 # The work of one verdict's further draws; see Probe.work.
@@ -35,7 +36,7 @@ class Noise(Flag):
     weights = auto()
     both = activations | weights
     outputs = auto()
-    """That of the outputs and of a final SOFTMAX's logits, which is measured after it."""
+    """That of what follows the last layers, measured after any final SOFTMAX."""
 
 
 class Judge:
@@ -83,11 +84,9 @@ class Judge:
     def roundings(self, recipe: Recipe, noise: Noise) -> list[dict[Tensor, Grid]]:
         """A slightly other scale rounds each value another way. Inputs may lie on their grid."""
         graph = recipe.model.main
-        last, inputs = unsteered(graph), set(graph.inputs)
-        rounded = set(graph.activations) - last
+        inputs, rounded = set(graph.inputs), set(graph.activations) - unsteered(graph)
         if noise is Noise.outputs:
-            rounded = last | set(graph.outputs)
-        rounded -= {t for op in graph.operators if op.layer in recipe.widened for t in op.outputs}
+            rounded = after_the_layers(graph)
         groups = groups_of(recipe, recipe.scheme.default)
         return [
             {

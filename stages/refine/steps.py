@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from pipeline.cache import Arrays
 from pipeline.config import RangeRule, RefineConfig
 from pipeline.engine.steering import unsteered
-from pipeline.errors import UserError, some
+from pipeline.errors import UserError
 from pipeline.formats.samples import Data, Samples
 from pipeline.graph import Range, Tensor
 from pipeline.graph.liveness import divisible
@@ -50,21 +50,19 @@ class Refine(RefineConfig, Stage):
             return {"recipe": recipe}
         with threadpool_limits(1):  # How BLAS splits a sum among threads can change its last bits.
             judge = Judge(run, recipe, data.scoring)
-            refined = self.activations(run, judge, recipe, data.calibration)
-            refined = self.weights(run, judge, refined, data.calibration)
-            refined = judge.step("all", Noise.both, recipe, lambda _: refined)
-            if self.ranges is RangeRule.output and len(data.calibration) >= FEWEST_SAMPLES:
-                step = partial(with_logit_ranges, run, data.calibration)
-                refined = judge.step("logit_ranges", Noise.outputs, refined, step)
+            refined = recipe
             if self.wide_outputs:
                 refined = judge.step("wide_outputs", Noise.outputs, refined, with_wide_tails)
+            refined = self.activations(run, judge, refined, data.calibration)
+            refined = self.weights(run, judge, refined, data.calibration)
+            refined = judge.step("all", Noise.both, recipe, lambda _: refined)
         known = set(recipe.model.main.activations)
         added = [op for op in refined.model.operators if op.outputs and op.outputs[0] not in known]
         run.record["refine"] = {"steps": judge.steps, "added_operators": len(added), "wide_layers": list(refined.widened)}
         if added:
             run.note(f"Equalization added {len(added)} 1x1 depthwise operators, named */gate.")
         if refined.widened:
-            run.note(f"The last activation of {some(refined.widened, 3)} runs in 16 bits.")
+            run.note(f"{len(refined.widened)} of the operators after the last layers run in 16 bits.")
         return {"recipe": refined}
 
     def activations(self, run: Run, judge: Judge, recipe: Recipe, samples: Samples) -> Recipe:
@@ -78,6 +76,9 @@ class Refine(RefineConfig, Stage):
             recipe = judge.step("equalize", noise, recipe, partial(self.equalized, run, samples))
         if self.ranges is not RangeRule.calibrated and recipe.scheme.default.dtype.bits == 8:
             recipe = judge.step("ranges", noise, recipe, partial(self.clipped, run, samples))
+            if self.ranges is RangeRule.output:
+                step = partial(with_logit_ranges, run, samples)
+                recipe = judge.step("logit_ranges", Noise.outputs, recipe, step)
         return recipe
 
     def weights(self, run: Run, judge: Judge, recipe: Recipe, samples: Samples) -> Recipe:
@@ -102,7 +103,8 @@ class Refine(RefineConfig, Stage):
 
     def clipped(self, run: Run, samples: Samples, recipe: Recipe) -> Recipe:
         groups, left_out = groups_of(recipe, recipe.scheme.default), unsteered(recipe.model.main)
-        groups = [g for g in groups if not g.fixed and left_out.isdisjoint(g.tensors)]
+        groups = [g for g in groups if g.grid.dtype.bits == 8 and not g.fixed]
+        groups = [g for g in groups if left_out.isdisjoint(g.tensors)]
         # A mask's range is set by its consumers, not by its values.
         limited = recipe.limits(recipe.scheme.default.dtype).spans
         groups = [g for g in groups if not any(_masks(recipe, t, limited[t]) for t in g.tensors)]

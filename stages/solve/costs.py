@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
@@ -29,6 +29,7 @@ def constant_bytes(op: Operator, precision: Precision) -> int:
     return (weights * precision.weights.bits + rest * width) // 8
 
 
+@dataclass(frozen=True)
 class Costs:
     """The built-in model: arithmetic by width, plus the bytes that an operator moves."""
 
@@ -45,7 +46,7 @@ class Costs:
 class MeasuredCosts(Costs):
     """By operator type and level, the cost of one multiply-accumulate or else one output element."""
 
-    path: Path
+    path: Path = field(repr=False)
     rows: Mapping[str, Mapping[int, float]]
 
     @staticmethod

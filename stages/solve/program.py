@@ -1,12 +1,12 @@
 """The choice of precisions as an integer program.
 
-Each free layer has one binary variable for each level above the lowest: it is at least there.
+Each free layer has one binary variable for each level above its lowest: it is at least there.
 Noise, conversions and budgets are all linear in those.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -16,167 +16,113 @@ from pipeline.graph.liveness import Liveness
 from pipeline.plan.fill import touches_float
 from pipeline.plan.levels import level_of
 from pipeline.plan.recipe import Layers
-from pipeline.targets import FLOAT, Precision
+from pipeline.targets import Precision
 from stages.solve.costs import Costs, constant_bytes
+from stages.solve.linear import ONE, Linear, System, combined, minus, value_of
 from stages.solve.search import Search
 from stages.solve.sources import Source
 
-Linear = dict[int, float]
-"""Coefficients by variable. Variable 0 is the constant 1."""
-ONE: Linear = {0: 1.0}
-# Large programs stop this close to the optimum, far inside the error of the measurements.
-_GAP, _EXACT_UP_TO, _MOST_NODES = 0.03, 40, 100
-# What a conversion adds to the file: a tensor with its name and grid, and an operator.
+# What a conversion adds to the file beside its name: a tensor with a grid, and an operator.
 _CONVERSION_BYTES = 160
-
-
-def _sum(*terms: tuple[float, Linear]) -> Linear:
-    total: Linear = defaultdict(float)
-    for factor, linear in terms:
-        for variable, coefficient in linear.items():
-            total[variable] += factor * coefficient
-    return {variable: value for variable, value in total.items() if value}
-
-
-@dataclass
-class _Columns:
-    integer: list[bool] = field(default_factory=lambda: [False])
-    rows: list[Linear] = field(default_factory=list)
-    """Each must be at most 0."""
-
-    def new(self, *, integer: bool = False) -> Linear:
-        self.integer.append(integer)
-        return {len(self.integer) - 1: 1.0}
-
-    def largest(self, options: Sequence[Linear]) -> Linear:
-        """A value from 0 to 1 that is at least each option, and equal to one when minimized."""
-        distinct = list({tuple(sorted(x.items())): x for x in options if x and x != {0: -1}}.values())
-        if ONE in distinct or not distinct:
-            return ONE if distinct else {}
-        if len(distinct) == 1 and sum(min(v, 0) for i, v in distinct[0].items() if i) + distinct[0].get(0, 0) >= 0:
-            return distinct[0]
-        variable = self.new()
-        self.rows += [_sum((1, option), (-1, variable)) for option in distinct]
-        return variable
 
 
 class Program:
     def __init__(
         self, search: Search, levels: Sequence[int], sources: Sequence[Source], costs: Costs
     ) -> None:
-        self.search, self.columns, self.levels = search, _Columns(), list(levels)
+        self.search, self.system, self.nearest = search, System(), cache(search.recipe.nearest)
+        self.solve, self.reaches = self.system.minimize, cache(self._reaches)
         self.operators = [op for op in search.recipe.model.operators if touches_float(op)]
         self.by_layer: dict[str, list[Operator]] = defaultdict(list)
         for op in self.operators:
             self.by_layer[op.layer].append(op)
-        allowed = {level: search.allowed(search.levels[level]) for level in levels}
-        self.options: dict[str, list[tuple[Precision, Linear]]] = {}
+        allowed = {p: search.allowed(p) for p in map(search.levels.__getitem__, levels)}
+        settled, default = search.recipe.layers({}), search.recipe.scheme.default
+        self.options = {
+            layer: self._options(
+                operators, [p for p in allowed if layer in allowed[p]] or [settled.get(layer, default)]
+            )
+            for layer, operators in self.by_layer.items()
+        }
         """By layer, each precision that it may have, and whether it is at least there."""
-        settled = search.recipe.layers(search.uniform(search.narrow))
-        for layer, operators in self.by_layer.items():
-            wanted = [search.levels[level] for level in levels if layer in allowed[level]]
-            wanted = wanted or [settled.get(layer, search.recipe.scheme.default)]
-            # Of the levels that come to the same, the one nearest the default says it best.
-            distinct = {self.effect(operators, p): p for p in sorted(wanted, key=self.distance, reverse=True)}
-            first, *rest = (p for p in wanted if p in distinct.values())
-            steps = [ONE, *(self.columns.new(integer=True) for _ in rest)]
-            self.columns.rows += [_sum((1, b), (-1, a)) for a, b in pairwise(steps[1:])]
-            self.options[layer] = list(zip((first, *rest), steps, strict=True))
         self.conversions = self._conversions()
-        self.cost = _sum(
-            *((1, self.total(op, lambda p, op=op: costs.operator(op, p))) for op in self.operators),
-            *((costs.conversion(tensor), x) for tensor, x in self.conversions.items()),
-        )
-        stays = [self._stays(source) for source in sources]
-        parts = len(search.bench.scorer.parts)
-        self.noises = [
-            _sum(*((s.noise[part], x) for s, x in zip(sources, stays, strict=True)))
-            for part in range(parts)
-        ]
+        running = [(1.0, self.amount(op, partial(costs.operator, op))) for op in self.operators]
+        converting = [(costs.conversion(tensor), x) for tensor, x in self.conversions.items()]
+        self.cost = combined([*running, *converting])
+        stays = [(source.noise, self._stays(source)) for source in sources]
+        parts = range(len(search.bench.scorer.parts))
+        self.noises = [combined((noise[part], x) for noise, x in stays) for part in parts]
 
-    def effect(self, operators: list[Operator], wanted: Precision) -> tuple[object, ...]:
-        found = (self.search.recipe.nearest(op, wanted) for op in operators)
-        return tuple(p if op.macs else p.dtype for op, p in zip(operators, found, strict=True))
+    def _options(
+        self, operators: list[Operator], wanted: list[Precision]
+    ) -> list[tuple[Precision, Linear]]:
+        """Of the precisions that come to the same, only the one nearest the default."""
+        home = level_of(self.search.recipe.scheme.default)
+        distinct = {}
+        for precision in sorted(wanted, key=lambda p: -abs(level_of(p) - home)):
+            found = [(op, self.nearest(op, precision)) for op in operators]
+            distinct[tuple(p if op.macs else p.dtype for op, p in found)] = precision
+        kept = [precision for precision in wanted if precision in distinct.values()]
+        steps = [self.system.choice() for _ in kept[1:]]
+        self.system.rows += [minus(higher, lower) for lower, higher in pairwise(steps)]
+        return list(zip(kept, [ONE, *steps], strict=True))
 
-    def distance(self, precision: Precision) -> int:
-        return abs(level_of(precision) - level_of(self.search.recipe.scheme.default))
-
-    def total(self, op: Operator, amount: "Callable[[Precision], float]") -> Linear:
-        """An amount that depends on the precision in which an operator runs."""
+    def amount(self, op: Operator, of: Callable[[Precision], float]) -> Linear:
+        """Something that depends on the precision in which an operator runs."""
         options = self.options[op.layer]
-        values = [0.0, *(amount(self.search.recipe.nearest(op, p)) for p, _ in options)]
-        return _sum(*zip(np.diff(values).tolist(), (x for _, x in options), strict=True))
+        amounts = [0.0, *(of(self.nearest(op, precision)) for precision, _ in options)]
+        rises = (after - before for before, after in pairwise(amounts))
+        return combined(zip(rises, (step for _, step in options), strict=True))
 
-    def reaches(self, op: Operator, level: int) -> Linear:
-        return self.total(op, lambda precision: level_of(precision) >= level)
+    def _reaches(self, op: Operator, level: int) -> Linear:
+        return self.amount(op, lambda precision: level_of(precision) >= level)
 
     def _stays(self, source: Source) -> Linear:
         operators = (op for layer in source.layers for op in self.by_layer[layer])
-        return self.columns.largest([_sum((1, ONE), (-1, self.reaches(op, source.until))) for op in operators])
+        return self.system.largest(minus(ONE, self.reaches(op, source.until)) for op in operators)
 
     def _conversions(self) -> dict[Tensor, Linear]:
         """Whether some reader of a tensor has another width than its maker."""
-        found = {}
-        for graph in self.search.recipe.model.graphs:
-            for tensor, maker in graph.producer.items():
-                gaps = [
-                    _sum((sign, self.reaches(maker, level)), (-sign, self.reaches(reader, level)))
-                    for reader in (graph.consumers[tensor] if tensor.is_float else ())
-                    for level in (16, 32)
-                    for sign in (1, -1)
-                ]
-                found[tensor] = self.columns.largest(gaps)
-        return found
+        return {
+            tensor: self.system.largest(
+                minus(self.reaches(wider, level), self.reaches(narrower, level))
+                for reader in graph.consumers[tensor]
+                for wider, narrower in ((maker, reader), (reader, maker))
+                for level in (16, 32)
+            )
+            for graph in self.search.recipe.model.graphs
+            for tensor, maker in graph.producer.items()
+            if tensor.is_float
+        }
 
     def budget_rows(self, key: str) -> list[Linear]:
-        """What a choice takes of a budget: the largest of these, up to a constant."""
+        """What a choice takes of a budget is the largest of these; for bytes, plus a constant."""
         if key == "max_wide_share":
             total = max(sum(op.macs for op in self.operators), 1)
-            return [_sum(*((op.macs / total, self.reaches(op, 16)) for op in self.operators))]
+            return [combined((op.macs / total, self.reaches(op, 16)) for op in self.operators)]
         if key == "max_bytes":
-            stored = (self.total(op, lambda p, op=op: constant_bytes(op, p)) for op in self.operators)
-            added = ((_CONVERSION_BYTES + len(t.name), x) for t, x in self.conversions.items())
-            return [_sum(*((1, x) for x in stored), *added)]
+            stored = [(1, self.amount(op, partial(constant_bytes, op))) for op in self.operators]
+            added = [(_CONVERSION_BYTES + len(t.name), x) for t, x in self.conversions.items()]
+            return [combined([*stored, *added])]
         graph = self.search.recipe.model.main
         live, rows = Liveness(graph), []
-        alive: dict[Tensor, None] = dict.fromkeys(graph.inputs)
+        alive = {t: self._bytes(t, next(iter(graph.consumers[t]), None)) for t in graph.inputs}
         for step, op in enumerate(graph.operators):
-            alive |= dict.fromkeys(op.outputs)
-            held = [(t.size, self._width(t, graph.producer.get(t) or op)) for t in alive]
-            rows.append(_sum(*held))
-            # While a tensor is converted, both of its forms are alive.
-            rows += [_sum(*held, (t.size, self.conversions[t])) for t in op.sources if self.conversions.get(t)]
-            alive = {t: None for t in alive if live.alive(t, step + 1)}
+            alive |= {tensor: self._bytes(tensor, op) for tensor in op.outputs}
+            # A converted input is alive in both forms.
+            copies = [(t.size, self.conversions[t]) for t in op.sources if t in self.conversions]
+            rows.append(combined([*((1, size) for size in alive.values()), *copies]))
+            alive = {t: size for t, size in alive.items() if live.alive(t, step + 1)}
         return rows
 
-    def _width(self, tensor: Tensor, op: Operator) -> Linear:
-        if not tensor.is_float or op.layer not in self.options:
-            return {0: tensor.dtype.bits / 8}
-        return self.total(op, lambda precision: precision.dtype.bits / 8)
+    def _bytes(self, tensor: Tensor, op: Operator | None) -> Linear:
+        if op is None or not tensor.is_float:
+            return {0: tensor.size * tensor.dtype.bits / 8}
+        return self.amount(op, lambda precision: tensor.size * precision.dtype.bits / 8)
 
-    def solve(self, objective: Linear, limits: Sequence[tuple[Linear, float]]) -> Array | None:
-        """The variables at the least objective under the limits, or None if nothing fits."""
-        import highspy
-
-        count = len(self.columns.integer)
-        rows = [*self.columns.rows, *(_scaled(_sum((1, x), (-limit, ONE))) for x, limit in limits)]
-        highs = highspy.Highs()
-        exact = sum(self.columns.integer) <= _EXACT_UP_TO
-        options = {"output_flag": False, "threads": 1, "mip_rel_gap": 0 if exact else _GAP}
-        options |= {"mip_abs_gap": 0, "mip_max_nodes": 10**5 if exact else _MOST_NODES}
-        for name, value in options.items():
-            highs.setOptionValue(name, value)
-        highs.addVars(count, np.eye(1, count)[0], np.ones(count))
-        weights = _scaled({variable: value for variable, value in objective.items() if variable})
-        highs.changeColsCost(len(weights), np.array([*weights], np.int32), 1e4 * np.array([*weights.values()]))
-        highs.changeColsIntegrality(count, np.arange(count, dtype=np.int32), np.array(self.columns.integer, np.uint8))
-        starts = np.cumsum([0, *map(len, rows)], dtype=np.int32)
-        variables = np.array([variable for row in rows for variable in row], np.int32)
-        values = np.array([value for row in rows for value in row.values()])
-        highs.addRows(len(rows), np.full(len(rows), -np.inf), np.zeros(len(rows)), len(values), starts[:-1], variables, values)
-        highs.run()
-        solution = highs.getSolution()
-        return np.array(solution.col_value) if solution.value_valid else None
+    def uniform(self, end: int) -> Array:
+        """The variables with every layer at its lowest level (0) or its highest (-1)."""
+        return self.system.completed(np.full(len(self.system.binary), -end))
 
     def layers(self, variables: Array) -> Layers:
         wanted = {
@@ -184,13 +130,3 @@ class Program:
             for layer, options in self.options.items()
         }
         return self.search.choice(wanted)
-
-
-def value_of(linear: Mapping[int, float], variables: Array) -> float:
-    return float(sum(coefficient * variables[i] for i, coefficient in linear.items()))
-
-
-def _scaled(linear: Linear) -> Linear:
-    """With a constant, or else a largest coefficient, of size 1: the solver's tolerances are absolute."""
-    size = abs(linear.get(0, 0)) or max(map(abs, linear.values()), default=1)
-    return {variable: value / size for variable, value in linear.items()}

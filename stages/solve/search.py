@@ -1,7 +1,7 @@
 """What a solver works with: it proposes precisions, and the search builds and scores them."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,7 @@ class Search:
         self.narrow = self.levels[next((n for n in levels if n >= start), levels[-1])]
         self.wide = self.levels.get(16) or self.levels[levels[-1]]
         self._build = lru_cache(2)(lambda items: recipe.build(dict(items)))
+        self.allowed = cache(self._allowed)
         self.record: dict[str, Any] = run.record.setdefault("solver", {})
 
     @cached_property
@@ -87,24 +88,24 @@ class Search:
         """The layers that a solver may set, in running order."""
         recipe = self.recipe
         layers = (op.layer for op in recipe.model.operators if touches_float(op))
-        return [name for name in dict.fromkeys(layers) if name not in recipe.layers({})]
+        taken = recipe.layers({})
+        return [name for name in dict.fromkeys(layers) if name not in taken]
+
+    def _allowed(self, precision: Precision) -> set[str]:
+        """The free layers that may have a precision: it must not turn one float against the config."""
+        recipe, layers = self.recipe, set(self.free)
+        if recipe.scheme.allow_float and 32 in self.levels:
+            return layers
+        return layers - {
+            op.layer
+            for op in recipe.model.operators
+            if touches_float(op) and recipe.nearest(op, precision) is FLOAT
+        }
 
     def choice(self, wanted: Layers) -> dict[str, Precision]:
-        """Of the wanted precisions, those that are free, allowed and not the default."""
-        recipe, free = self.recipe, set(self.free)
-        barred = set()
-        if not recipe.scheme.allow_float or 32 not in self.levels:
-            barred = {
-                op.layer
-                for op in recipe.model.operators
-                if op.layer in wanted and touches_float(op)
-                if recipe.nearest(op, wanted[op.layer]) is FLOAT
-            }
-        return {
-            name: precision
-            for name, precision in wanted.items()
-            if name in free and name not in barred and precision != recipe.scheme.default
-        }
+        """Of the wanted precisions, those that are allowed and not the default."""
+        default = self.recipe.scheme.default
+        return {name: p for name, p in wanted.items() if p != default and name in self.allowed(p)}
 
     def uniform(self, precision: Precision) -> dict[str, Precision]:
         return self.choice(dict.fromkeys(self.free, precision))
@@ -121,11 +122,20 @@ class Search:
         return Bench(self, "search", samples, Session.simulating)
 
     @cached_property
+    def rehearsal(self) -> Bench:
+        """The simulation on the held-back samples."""
+        held = self.data.validation
+        return self.bench if held is None else Bench(self, "held back", held, Session.simulating)
+
+    @cached_property
     def proof(self) -> Bench:
-        """The held-back samples, on the real kernels where LiteRT has them."""
-        if self.data.validation is None and not self.recipe.scheme.target.native:
-            return self.bench
-        return Bench(self, "proof", self.data.validation or self.bench.scorer.samples, Session.of)
+        """The same samples, on the real kernels where LiteRT has them."""
+        if not self.recipe.scheme.target.native:
+            return self.rehearsal
+        return Bench(self, "kernels", self.rehearsal.scorer.samples, Session.of)
+
+    def over_budget(self, layers: Layers) -> list[str]:
+        return self.budget.broken(self.build(layers)) if self.budget else []
 
     def begin(self) -> None:
         """Measure both ends of the search, and tell the hooks."""
@@ -156,13 +166,14 @@ class Search:
         found = {key: np.asarray(value).item() for key, value in cost.items()}
         return {"mae": score.mae, "worst_output_sqnr_db": score.worst_sqnr_db, **found}
 
-    def meets(self, layers: Layers, *, margin: bool = True) -> bool:
+    def meets(self, layers: Layers, *, margin: bool = True, rehearsal: bool = False) -> bool:
         """Whether a choice reaches the goal in the search, and then on the held-back samples."""
         assert self.goal is not None
         margin = margin and self.data.validation is not None
-        return self.goal.met(self.bench.score(layers), self.bench) and self.goal.met(
-            self.proof.score(layers), self.proof, margin=margin
-        )
+        held = self.rehearsal if rehearsal else self.proof
+        if not self.goal.met(self.bench.score(layers), self.bench):
+            return False
+        return self.goal.met(held.score(layers), held, margin=margin)
 
     def settle(self, best: Layers) -> Layers:
         """For a search that found nothing: take its most exact choice, or fail with its figure."""

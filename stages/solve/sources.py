@@ -47,15 +47,15 @@ class _Trial:
     """The level at which the change rounds."""
 
 
-def measure_sources(search: Search) -> list[Source]:
+def measure_sources(search: Search, levels: Sequence[int]) -> list[Source]:
     recipe = search.recipe
-    trials = [*_activation_trials(search), *_constant_trials(search)]
+    trials = [*_activation_trials(search), *_constant_trials(search, levels)]
     samples = search.bench.scorer.samples
 
     def measure() -> Arrays:
         return {"noises": _noises(search, [trial.change for trial in trials], samples)}
 
-    noises = search.run.memo(measure, "sources", list(search.levels), shared=True)["noises"]
+    noises = search.run.memo(measure, "sources", list(levels), shared=True)["noises"]
     rounded = {t.operators[0]: n for t, n in zip(trials, noises, strict=True) if t.level == 8 and t.change.inputs}
     sources = []
     for trial, noise in zip(trials, noises, strict=True):
@@ -88,26 +88,23 @@ def _activation_trials(search: Search) -> list[_Trial]:
     return trials
 
 
-def _constant_trials(search: Search) -> list[_Trial]:
+def _constant_trials(search: Search, levels: Sequence[int]) -> list[_Trial]:
     recipe, trials = search.recipe, []
-    for level in (level for level in search.levels if level <= 8):
+    for level in (level for level in levels if level <= 8):
         plan = recipe.uniform_plan(search.levels[level])
         for op in recipe.model.main.operators:
             if op not in plan.rules or (level == 4 and plan.precisions[op].weights.bits != 4):
                 continue
             inputs: dict[int, Tensor] = plan.fits[op].inputs(op) if op in plan.fits else {}
             for index, value in enumerate(plan.uses[op]):
-                if value and value.grid and value.real is not None and op.code not in _LOOKUPS:
+                # A lookup table keeps 8 bits at any level.
+                if value and value.grid and value.real is not None and index != plan.rules[op].table:
                     integers = round_onto(value.real, value.grid)
                     if not np.allclose(value.grid.real(integers), value.real, rtol=1e-4, atol=0):
                         inputs[index] = stored(value.tensor, integers, value.grid)
             if inputs:
                 trials.append(_Trial(Change(inputs={op: inputs}), [op], level))
     return trials
-
-
-# Their tables keep 8 bits at any level.
-_LOOKUPS = ("EMBEDDING_LOOKUP", "GATHER")
 
 
 def _noises(search: Search, changes: list[Change], samples: Samples) -> Array:

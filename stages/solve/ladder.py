@@ -1,0 +1,95 @@
+"""The cheapest choice for each of a falling series of noise limits."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline.cache import Arrays
+from pipeline.graph import Array
+from pipeline.plan.recipe import Layers
+from stages.solve.costs import Costs
+from stages.solve.goal import MinSqnr
+from stages.solve.linear import Linear, combined, value_of
+from stages.solve.program import Program
+from stages.solve.search import Search
+from stages.solve.sources import Source
+
+# Eight rungs halve the noise that can be avoided. The top one avoids all that it can.
+RUNGS_PER_HALVING, TOP = 8, 160
+_BUDGET_TRIES = 6
+
+
+class Ladder:
+    """Its rungs do not depend on the goal's value, so a sweep finds them in the cache."""
+
+    def __init__(
+        self, search: Search, levels: Sequence[int], sources: Sequence[Source], costs: Costs
+    ) -> None:
+        self.search, self.program = search, Program(search, levels, sources, costs)
+        self.every_part = isinstance(search.goal, MinSqnr)
+        self.key = list(levels), self.every_part, vars(search.budget), repr(costs)
+        self.lowest, self.highest = map(self.program.uniform, (0, -1))
+        self.rows = self._noise_rows()
+        self.rungs: dict[int, Layers | None] = {}
+
+    def _noise_rows(self) -> list[Linear]:
+        """One for each part of the outputs, or one that follows their mean absolute error."""
+        bench, noises = self.search.bench, self.program.noises
+        score = bench.score(self.program.layers(self.lowest))
+        predicted = np.array([value_of(noise, self.lowest) for noise in noises]) + 1e-30
+        signal = score.signal.sum(0) + 1e-30
+        if self.every_part:
+            scales = score.noise.sum(0) / signal / predicted
+            return [combined([term]) for term in zip(scales, noises, strict=True)]
+        outputs = [part.output for part in bench.scorer.parts]
+        slopes = score.absolute.mean(0) / np.bincount(outputs, signal * predicted)
+        return [combined(zip(slopes[outputs] * signal, noises, strict=True))]
+
+    def rung(self, height: int) -> Layers | None:
+        """None if it lies beyond the budget."""
+
+        def solve() -> Arrays:
+            found = self._within_budget(height)
+            return {} if found is None else {"variables": found}
+
+        if height not in self.rungs:
+            kept = self.search.run.memo(solve, "rung", height, self.key, shared=True)
+            self.rungs[height] = self.program.layers(kept["variables"]) if kept else None
+        return self.rungs[height]
+
+    def _within_budget(self, height: int) -> Array | None:
+        """The program only estimates sizes. Where the model comes out larger, ask for less."""
+        search, program = self.search, self.program
+        limits = {key: limit for key, limit in vars(search.budget).items() if limit is not None}
+        if height == 0 or (height == TOP and not limits):
+            return self.lowest if height == 0 else self.highest
+        rows = {key: program.budget_rows(key) for key in limits}
+        room = dict(limits)
+        if "max_bytes" in limits:
+            least = search.budget.spent(search.build(program.layers(self.lowest)))["max_bytes"]
+            room["max_bytes"] += value_of(rows["max_bytes"][0], self.lowest) - least
+        for attempt in range(_BUDGET_TRIES):
+            bounds = [(row, room[key]) for key in limits for row in rows[key]]
+            found = self._solve(height, bounds)
+            if found is None:
+                break
+            spent = search.budget.spent(search.build(program.layers(found)))
+            over = {key: spent[key] - limit for key, limit in limits.items() if spent[key] > limit}
+            if not over:
+                return found
+            for key, excess in over.items():
+                room[key] = max(value_of(row, found) for row in rows[key]) - excess * 1.5**attempt
+        return self.lowest if height == TOP else None
+
+    def _solve(self, height: int, bounds: list[tuple[Linear, float]]) -> Array | None:
+        program = self.program
+        most = max(value_of(row, self.lowest) for row in self.rows) + 1e-30
+        if height == TOP:
+            # Among choices that are as exact, the cheaper one.
+            thrift = 1e-4 / (value_of(program.cost, self.highest) + 1)
+            terms = [(1 / most, row) for row in self.rows]
+            return program.solve(combined([*terms, (thrift, program.cost)]), bounds)
+        share = 0.5 ** (height / RUNGS_PER_HALVING)
+        floors = [value_of(row, self.highest) for row in self.rows]
+        limits = [floor + share * (most - floor) for floor in floors]
+        return program.solve(program.cost, [*zip(self.rows, limits, strict=True), *bounds])

@@ -1,0 +1,96 @@
+"""Linear expressions over variables from 0 to 1, and their minimization with HiGHS."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from pipeline.graph import Array
+
+Linear = dict[int, float]
+"""Coefficients by variable. Variable 0 is the constant 1."""
+ONE: Linear = {0: 1.0}
+
+# A program with more binary variables stops within a gap of the optimum, which is far inside the
+# error of the measurements, or at a number of nodes. A time limit would not give the same result
+# twice.
+_EXACT_UP_TO = 40
+_EXACT = {"mip_rel_gap": 0.0}
+_NEAR = {"mip_rel_gap": 0.03, "mip_max_nodes": 50}
+
+
+def combined(terms: Iterable[tuple[float, Linear]]) -> Linear:
+    total: Linear = defaultdict(float)
+    for factor, linear in terms:
+        for variable, coefficient in linear.items():
+            total[variable] += factor * coefficient
+    return {variable: float(value) for variable, value in total.items() if value}
+
+
+def minus(first: Linear, second: Linear) -> Linear:
+    return combined([(1, first), (-1, second)])
+
+
+def value_of(linear: Linear, variables: Array) -> float:
+    return float(variables[list(linear)] @ list(linear.values()))
+
+
+def _scaled(linear: Linear) -> Linear:
+    """HiGHS's tolerances are absolute, so the constant or the largest coefficient becomes 1."""
+    size = abs(linear.get(0, 0)) or max(map(abs, linear.values()), default=1)
+    return {variable: value / size for variable, value in linear.items()}
+
+
+class System:
+    def __init__(self) -> None:
+        self.binary = [False]
+        self.rows: list[Linear] = []
+        """Each must be at most 0."""
+        self._options: dict[int, list[Linear]] = {}
+
+    def choice(self) -> Linear:
+        self.binary.append(True)
+        return {len(self.binary) - 1: 1.0}
+
+    def largest(self, options: Iterable[Linear]) -> Linear:
+        """The largest of 0 and some expressions that are at most 1, once it is minimized."""
+        distinct = {tuple(sorted(x.items())): x for x in options if max(x.values(), default=0) > 0}
+        if not distinct or ONE in distinct.values():
+            return ONE if distinct else {}
+        self.binary.append(False)
+        variable = len(self.binary) - 1
+        self._options[variable] = list(distinct.values())
+        self.rows += [minus(option, {variable: 1}) for option in distinct.values()]
+        return {variable: 1.0}
+
+    def completed(self, choices: Array) -> Array:
+        """All variables, from the binary ones."""
+        variables = np.where(self.binary, np.rint(choices), 0.0)
+        variables[0] = 1
+        for variable, options in self._options.items():
+            variables[variable] = max(0, *(value_of(option, variables) for option in options))
+        return variables
+
+    def minimize(self, objective: Linear, limits: Sequence[tuple[Linear, float]]) -> Array | None:
+        """The variables, or None if nothing keeps each expression under its limit."""
+        import highspy
+
+        count, highs = len(self.binary), highspy.Highs()
+        options = _EXACT if sum(self.binary) <= _EXACT_UP_TO else _NEAR
+        for name, setting in {"output_flag": False, "threads": 1, **options}.items():
+            highs.setOptionValue(name, setting)
+        costs, weights = np.zeros(count), _scaled({i: x for i, x in objective.items() if i})
+        costs[list(weights)] = list(weights.values())
+        columns = np.arange(count, dtype=np.int32)
+        highs.addVars(count, (columns == 0).astype(float), np.ones(count))
+        highs.changeColsCost(count, columns, 1e4 * costs)
+        highs.changeColsIntegrality(count, columns, np.array(self.binary, np.uint8))
+        rows = [*self.rows, *(_scaled(minus(linear, {0: limit})) for linear, limit in limits)]
+        starts = np.cumsum([0, *map(len, rows)], dtype=np.int32)
+        variables = np.array([variable for row in rows for variable in row], np.int32)
+        values = np.array([value for row in rows for value in row.values()])
+        bounds = np.full(len(rows), -np.inf), np.zeros(len(rows))
+        highs.addRows(len(rows), *bounds, len(values), starts[:-1], variables, values)
+        highs.run()
+        solution = highs.getSolution()
+        return self.completed(np.array(solution.col_value)) if solution.value_valid else None
