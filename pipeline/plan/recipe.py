@@ -37,7 +37,7 @@ class Recipe:
 
     def layers(self, chosen: Layers) -> dict[str, Precision]:
         """A solver's choice, under the user's pins."""
-        return {**self.joined, **self.widened, **chosen, **self.scheme.pins}
+        return {**self.widened, **self.joined, **chosen, **self.scheme.pins}
 
     def plan(self, chosen: Layers) -> Plan:
         plan = fill(self, self.layers(chosen))
@@ -47,7 +47,7 @@ class Recipe:
     def uniform_plan(self, precision: Precision) -> Plan:
         """With the layers in one precision, whatever the user pinned."""
         layers = {op.layer: precision for op in self.model.operators}
-        plan = fill(self, {**layers, **self.joined, **self.widened})
+        plan = fill(self, {**layers, **self.widened, **self.joined})
         tie(plan, self.propagation)
         return plan
 

@@ -1,6 +1,5 @@
 """Opens the samples, and holds some back for scoring."""
 
-import random
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from pipeline.formats.samples import Data, Samples
 from pipeline.graph import Model
 from pipeline.run import Run
 from pipeline.stage import Artifacts, Stage
+from stages.load.holdout import held_back
 
 # With fewer samples than this, all are needed for the ranges.
 FEWEST_TO_SPLIT = 10
@@ -50,9 +50,9 @@ class LoadData(DataConfig, Stage):
             )
         if samples and not validation and self.holdout and len(samples) >= FEWEST_TO_SPLIT:
             count = min(max(int(self.holdout * len(samples)), 1), MOST_HELD_BACK)
-            order = random.Random(self.seed).sample(range(len(samples)), len(samples))
-            validation = samples.picked(sorted(order[:count]))
-            samples = samples.picked(sorted(order[count:]))
+            held = held_back(run, model, samples, count, self.seed)
+            validation = samples.picked(held)
+            samples = samples.picked(sorted(set(range(len(samples))) - set(held)))
             record["held_back"] = list(validation.indices)
         record["calibration_samples"] = len(samples or ())
         record["validation_samples"] = len(validation or ())

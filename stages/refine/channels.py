@@ -13,7 +13,7 @@ from pipeline.graph.builder import Builder
 from pipeline.progress import track
 
 import os
-MIX = float(os.environ.get("MIX", 0))
+MIX = float(os.environ.get("MIX", 0.4))
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from stages.refine.wires import FIXED, Wires
 import os
 
 # A range is taken as this norm over the channels: smoother than the maximum, as clipping makes it.
-NORM = int(os.environ.get("NORM", 8))
+NORM = int(os.environ.get("NORM", 5))
 # A channel's size in standard deviations, times what compensated rounding saves.
 SPREAD = float(os.environ.get("BAL", 25))
 _ROUNDS = 24

@@ -19,7 +19,7 @@ from pipeline.run import Run
 import os
 
 # A class this far behind the winner has under a quarter of an 8-bit step of probability.
-GAP = float(os.environ.get("GAP", 6))
+GAP = float(os.environ.get("GAP", 9))
 
 
 def with_logit_ranges(run: Run, samples: Samples, recipe: Recipe) -> Recipe:

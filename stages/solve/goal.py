@@ -11,6 +11,9 @@ from pipeline.errors import UserError
 from pipeline.graph import Array
 
 DEFAULT_SQNR_DB = 20.0
+# In standard errors. A choice must also pass on the calibration samples, which are four times as many.
+import os
+MARGIN = float(os.environ.get("Z", 0.5))
 ERROR_KEYS = ("qerror_ratio", "max_error", "min_sqnr_db", "max_top1_drop", "max_metric_drop")
 BUDGET_KEYS = ("max_wide_share", "max_bytes", "max_activation_bytes")
 
@@ -33,11 +36,20 @@ class Goal(ABC):
     def figure(self, score: Score, baselines: "Baselines") -> str:
         """The score in this goal's terms."""
 
-    def met(self, score: Score, baselines: "Baselines", *, margin: bool = False) -> bool:
-        """With a margin, by one standard error of the mean."""
+    def met(self, score: Score, baselines: "Baselines", margin: Array | float = 0) -> bool:
+        return bool(np.all(self.excess(score, baselines).mean(0) + margin <= 0))
+
+    def margin(self, score: Score, baselines: "Baselines") -> Array:
+        """By condition, a share of the mean's standard error.
+
+        It takes at most half of the room that the widest model leaves: widening cannot remove the
+        spread of an error that the widest model has too.
+        """
         excess = self.excess(score, baselines)
-        spread = excess.std(0, ddof=1) / np.sqrt(len(excess)) if margin and len(excess) > 1 else 0
-        return bool(np.all(excess.mean(0) + spread <= 0))
+        error = excess.std(0) / np.sqrt(max(len(excess) - 1, 1))
+        room = -self.excess(baselines.widest, baselines).mean(0)
+        margin: Array = np.clip(room / 2, 0, MARGIN * error)
+        return margin
 
 
 class Baselines(ABC):
@@ -50,6 +62,11 @@ class Baselines(ABC):
     @property
     @abstractmethod
     def wide(self) -> Score: ...
+
+    @property
+    @abstractmethod
+    def widest(self) -> Score:
+        """At the highest level, which may be float."""
 
 
 def _errors(score: Score) -> Array:
@@ -83,6 +100,7 @@ class ErrorRatio(Goal):
 class MinSqnr(Goal):
     def excess(self, score: Score, baselines: Baselines) -> Array:
         excess: Array = score.noise - score.signal * 10 ** (-self.value / 10)
+        excess /= score.signal.mean(0) + 1e-30
         return excess
 
     def figure(self, score: Score, baselines: Baselines) -> str:

@@ -6,7 +6,6 @@ import numpy as np
 
 from pipeline.cache import Arrays
 from pipeline.graph import Array
-from pipeline.plan.recipe import Layers
 from stages.solve.costs import Costs
 from stages.solve.goal import MinSqnr
 from stages.solve.linear import Linear, combined, value_of
@@ -17,6 +16,7 @@ from stages.solve.sources import Source
 # Eight rungs halve the noise that can be avoided. The top one avoids all that it can.
 RUNGS_PER_HALVING, TOP = 8, 160
 _BUDGET_TRIES = 6
+_VARIATION = 0.6
 
 
 class Ladder:
@@ -30,7 +30,7 @@ class Ladder:
         self.key = list(levels), self.every_part, vars(search.budget), repr(costs)
         self.lowest, self.highest = map(self.program.uniform, (0, -1))
         self.rows = self._noise_rows()
-        self.rungs: dict[int, Layers | None] = {}
+        self.rungs: dict[tuple[int, int], Array | None] = {}
 
     def _noise_rows(self) -> list[Linear]:
         """One for each part of the outputs, or one that follows their mean absolute error."""
@@ -45,19 +45,22 @@ class Ladder:
         slopes = score.absolute.mean(0) / np.bincount(outputs, signal * predicted)
         return [combined(zip(slopes[outputs] * signal, noises, strict=True))]
 
-    def rung(self, height: int) -> Layers | None:
-        """None if it lies beyond the budget."""
+    def noise(self, variables: Array) -> float:
+        return max(value_of(row, variables) for row in self.rows)
+
+    def rung(self, height: int, variant: int = 0) -> Array | None:
+        """None if it lies beyond the budget. Other variants are nearly as cheap, and differ."""
 
         def solve() -> Arrays:
-            found = self._within_budget(height)
+            found = self._within_budget(height, variant)
             return {} if found is None else {"variables": found}
 
-        if height not in self.rungs:
-            kept = self.search.run.memo(solve, "rung", height, self.key, shared=True)
-            self.rungs[height] = self.program.layers(kept["variables"]) if kept else None
-        return self.rungs[height]
+        if (height, variant) not in self.rungs:
+            kept = self.search.run.memo(solve, "rung", height, variant, self.key, shared=True)
+            self.rungs[height, variant] = kept.get("variables")
+        return self.rungs[height, variant]
 
-    def _within_budget(self, height: int) -> Array | None:
+    def _within_budget(self, height: int, variant: int) -> Array | None:
         """The program only estimates sizes. Where the model comes out larger, ask for less."""
         search, program = self.search, self.program
         limits = {key: limit for key, limit in vars(search.budget).items() if limit is not None}
@@ -70,7 +73,7 @@ class Ladder:
             room["max_bytes"] += value_of(rows["max_bytes"][0], self.lowest) - least
         for attempt in range(_BUDGET_TRIES):
             bounds = [(row, room[key]) for key in limits for row in rows[key]]
-            found = self._solve(height, bounds)
+            found = self._solve(height, variant, bounds)
             if found is None:
                 break
             spent = search.budget.spent(search.build(program.layers(found)))
@@ -81,9 +84,9 @@ class Ladder:
                 room[key] = max(value_of(row, found) for row in rows[key]) - excess * 1.5**attempt
         return self.lowest if height == TOP else None
 
-    def _solve(self, height: int, bounds: list[tuple[Linear, float]]) -> Array | None:
+    def _solve(self, height: int, variant: int, bounds: list[tuple[Linear, float]]) -> Array | None:
         program = self.program
-        most = max(value_of(row, self.lowest) for row in self.rows) + 1e-30
+        most = self.noise(self.lowest) + 1e-30
         if height == TOP:
             # Among choices that are as exact, the cheaper one.
             thrift = 1e-4 / (value_of(program.cost, self.highest) + 1)
@@ -92,4 +95,8 @@ class Ladder:
         share = 0.5 ** (height / RUNGS_PER_HALVING)
         floors = [value_of(row, self.highest) for row in self.rows]
         limits = [floor + share * (most - floor) for floor in floors]
-        return program.solve(program.cost, [*zip(self.rows, limits, strict=True), *bounds])
+        cost = program.cost
+        if variant:
+            random = np.random.default_rng([height, variant])
+            cost = {i: x * random.lognormal(0, _VARIATION) for i, x in cost.items()}
+        return program.solve(cost, [*zip(self.rows, limits, strict=True), *bounds])

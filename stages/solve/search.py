@@ -1,7 +1,7 @@
 """What a solver works with: it proposes precisions, and the search builds and scores them."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from pipeline.engine.score import Metric, Score, Scorer
 from pipeline.engine.session import Session
 from pipeline.errors import UserError
 from pipeline.formats.samples import Data, Samples
-from pipeline.graph import Model
+from pipeline.graph import Array, Model
 from pipeline.graph.cost import cost_of
 from pipeline.plan.fill import touches_float
 from pipeline.plan.levels import at_level, level_of
@@ -55,6 +55,10 @@ class Bench(Baselines):
     @property
     def wide(self) -> Score:
         return self.score(self.search.uniform(self.search.wide))
+
+    @property
+    def widest(self) -> Score:
+        return self.score(self.search.uniform(self.search.levels[max(self.search.levels)]))
 
 
 class Search:
@@ -169,15 +173,19 @@ class Search:
     def meets(self, layers: Layers, *, margin: bool = True, rehearsal: bool = False) -> bool:
         """Whether a choice reaches the goal in the search, and then on the held-back samples."""
         assert self.goal is not None
-        margin = margin and self.data.validation is not None
         held = self.rehearsal if rehearsal else self.proof
         if not self.goal.met(self.bench.score(layers), self.bench):
             return False
-        return self.goal.met(held.score(layers), held, margin=margin)
+        spare: Array | float = 0
+        if margin and self.data.validation is not None:
+            spare = self.goal.margin(self.rehearsal.score(layers), self.rehearsal)
+        return self.goal.met(held.score(layers), held, spare)
 
-    def settle(self, best: Layers) -> Layers:
-        """For a search that found nothing: take its most exact choice, or fail with its figure."""
+    def settle(self, *tried: Layers) -> Layers:
+        """For a search that found nothing: a choice that lacks only the margin, or the failure."""
         assert self.goal is not None
+        fitting = [layers for layers in tried if not self.over_budget(layers)] or tried
+        best = min(fitting, key=partial(self.shortfall, self.bench))
         if self.meets(best, margin=False):
             self.run.note(
                 f"{self.goal} is met, but by less than the margin for "
@@ -186,7 +194,11 @@ class Search:
             return best
         missed = self.proof if self.goal.met(self.bench.score(best), self.bench) else self.bench
         raise UserError(
-            f"{self.goal} cannot be met. The best that can be reached is "
-            f"{self.goal.figure(missed.score(best), missed)}. Relax the goal, allow more "
-            "solver.levels, remove layer settings, or add calibration samples."
+            f"{self.goal} cannot be met{' within the budget' if self.budget else ''}. The best "
+            f"that can be reached is {self.goal.figure(missed.score(best), missed)}. Relax the "
+            "goal, allow more solver.levels, remove layer settings, or add calibration samples."
         )
+
+    def shortfall(self, bench: Bench, layers: Layers) -> float:
+        assert self.goal is not None
+        return float(self.goal.excess(bench.score(layers), bench).mean(0).max())

@@ -1,0 +1,43 @@
+"""Picks the samples to hold back.
+
+After a SOFTMAX, nearly all the error comes from the few samples of which the model is unsure. A
+plain draw of twenty often gets none of them, or several times their share. So a classifier's
+samples are ordered by its confidence, and one is drawn from each stretch of that order.
+"""
+
+import random
+from itertools import pairwise
+
+import numpy as np
+
+from pipeline.cache import Arrays
+from pipeline.engine.session import Session
+from pipeline.engine.steering import final_softmax
+from pipeline.engine.workers import each
+from pipeline.formats.samples import Sample, Samples
+from pipeline.graph import Model
+from pipeline.run import Run
+
+# Among this many, a plain draw is even enough.
+_ENOUGH = 100
+
+
+def held_back(run: Run, model: Model, samples: Samples, count: int, seed: int) -> list[int]:
+    """The positions of `count` of the samples."""
+    graph, draw = model.main, random.Random(seed)
+    scores = [i for i, output in enumerate(graph.outputs) if final_softmax(graph, output)]
+    if not scores or count >= _ENOUGH:
+        return sorted(draw.sample(range(len(samples)), count))
+
+    def measure() -> Arrays:
+        session = Session.simulating(model)
+
+        def confidence(sample: Sample) -> float:
+            outputs = session.run(sample)
+            return sum(float(outputs[i].max(-1).mean()) for i in scores)
+
+        return {"order": np.argsort(list(each(confidence, samples)), kind="stable")}
+
+    order = run.memo(measure, "confidence")["order"].tolist()
+    edges = (step * len(order) // count for step in range(count + 1))
+    return sorted(draw.choice(order[start:stop]) for start, stop in pairwise(edges))
