@@ -9,8 +9,8 @@ defaults:
   - data: file
   - calibrate: minmax
   - propagate: full
-  - refine: none
-  - solver: none
+  - refine: full
+  - solver: sensitivity
   - quantize: QuantizeWithMinMax
   - dump: files
   - experiment: null

@@ -48,7 +48,7 @@ def run(tmp_path):
     def run(*overrides):
         directory = tmp_path / f"run{next(numbers)}"
         directory.mkdir()
-        execute(compose_config(overrides), directory)
+        execute(compose_config(["dump.report=false", *overrides]), directory)
         return Outcome(directory)
 
     return run

@@ -11,7 +11,7 @@ from nets import Net, classifier
 from pipeline.engine.session import Session
 from pipeline.errors import UserError
 from pipeline.targets import litert
-from stages.dump import delegate, result
+from stages.dump import delegate
 
 FAST = "experiment=fast"
 
@@ -63,18 +63,6 @@ def test_a_mask_is_not_blamed(run, tmp_path):
     assert re.search(r"blame:\n  'flat'.*below its fixed step.*\nTry", message)
 
 
-@pytest.fixture
-def tried_on_xnnpack(monkeypatch):
-    scored = result.scored
-
-    def and_tried(written, path):
-        delegate.check_delegate(written)
-        return scored(written, path)
-
-    monkeypatch.setattr(result, "scored", and_tried)
-
-
-@pytest.mark.usefixtures("tried_on_xnnpack")
 def test_a_file_that_xnnpack_rejects_is_not_written(run, tmp_path, monkeypatch):
     """Without its limit, a layer's output can be finer than XNNPACK's multiplier reaches."""
     n = Net()
@@ -87,7 +75,6 @@ def test_a_file_that_xnnpack_rejects_is_not_written(run, tmp_path, monkeypatch):
     assert "XNNPACK, LiteRT's default, rejects" in refusal(run, *paths)
 
 
-@pytest.mark.usefixtures("tried_on_xnnpack")
 def test_a_file_that_xnnpack_computes_differently_is_not_written(run, tmp_path, monkeypatch):
     def faulty(model, *, delegate=True):
         session = Session(model, delegate=delegate)

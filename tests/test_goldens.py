@@ -59,10 +59,7 @@ def misread_sparse_weights_are_refused(make, name):
 
 
 def int4_weights_keep_their_values(make, name):
-    """ONE trusts the stored scale of int4 weights: it erases it, or writes a truncated buffer.
-
-    Its recorded model holds them as int4, and ours the same values as float32.
-    """
+    """ONE trusts the stored scale of int4 weights: it erases it, or writes a truncated buffer."""
     weights = tensor_named(make(), "weight")
     original = tensor_named(read_model(golden(name, "model")), "weight")
     step = weights.grid.scale.max() if weights.grid else 0
@@ -109,7 +106,6 @@ EXCEPTIONS = {
     ("FullyConnected_004", "weights_int8"): sparse_weights_are_decoded,
     ("FullyConnected_004", "weights_int16"): sparse_weights_are_decoded,
     ("FullyConnected_004", "fake"): misread_sparse_weights_are_refused,
-    ("FullyConnected_I4_002", "recorded"): int4_weights_keep_their_values,
     ("FullyConnected_I4_002", "minmax_uint8_layer"): int4_weights_keep_their_values,
     ("FullyConnected_I4_002", "qdq_uint8_channel"): int4_weights_keep_their_values,
     ("Net_Unnecessary_Cast_000", "fake"): a_cast_becomes_float,

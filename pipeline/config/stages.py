@@ -101,7 +101,7 @@ class RefineConfig(StageConfig):
     percentile: float = 99.99
     rounding: bool = True
     bias_correction: bool = True
-    wide_outputs: bool = True
+    wide_tensors: bool = True
     seed: int = "${seed}"  # type: ignore[assignment]
 
 
@@ -131,7 +131,7 @@ class DumpConfig(StageConfig):
     min_sqnr_db: float | None = 10.0
     recorded: bool = False
     intermediate_models: bool = False
-    report: bool = False
+    report: bool = True
     layer_errors: bool = True
     visq: list[VisqMetric] = field(default_factory=list)
     enable_huffman_code: bool = False

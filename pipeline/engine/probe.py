@@ -82,7 +82,9 @@ class Probe:
         """On how many samples the changes can be measured with this much work."""
         fixed = self.work(changes, 0)
         kept = 4 * sum(self.live.elements[cut] for cut in self.cuts)
-        count = min((work - fixed) / max(self.work(changes, 1) - fixed, 1), _KEPT_BYTES / (kept + 1))
+        count = min(
+            (work - fixed) / max(self.work(changes, 1) - fixed, 1), _KEPT_BYTES / (kept + 1)
+        )
         return int(np.clip(count, fewest, _MOST_SAMPLES))
 
     def load(self, samples: Samples) -> None:

@@ -13,7 +13,11 @@ from pipeline.graph.builder import Builder
 def _behind(graph: Graph, tensor: Tensor) -> list[Tensor]:
     """A tensor, and those that it only reshapes or converts."""
     chain = [tensor]
-    while (op := graph.producer.get(chain[-1])) and op.code in ("QUANTIZE", "DEQUANTIZE", "RESHAPE"):
+    while (op := graph.producer.get(chain[-1])) and op.code in (
+        "QUANTIZE",
+        "DEQUANTIZE",
+        "RESHAPE",
+    ):
         chain.append(op.sources[0])
     return chain
 
@@ -39,7 +43,9 @@ def steering(model: Model) -> Model:
     for output in graph.outputs:
         if op := final_softmax(graph, output):
             logits = op.sources[0]
-            output = b.map("SUB", logits, b.reduce("MEAN", logits, [len(logits.shape) - 1], keep=True))
+            output = b.map(
+                "SUB", logits, b.reduce("MEAN", logits, [len(logits.shape) - 1], keep=True)
+            )
         outputs.append(output)
     operators = *graph.operators, *b.operators
     return model.calling(replace(graph, outputs=tuple(outputs), operators=operators))

@@ -33,7 +33,9 @@ def allowed_levels(given: Sequence[Any] | None, target: Target) -> list[int]:
     with suppress(KeyError):
         if (levels := set(map(level_named, given))) and levels <= set(available(target)):
             return sorted(levels)
-    raise UserError(f"solver.levels is {list(given)}. target={target.name} runs {available(target)}.")
+    raise UserError(
+        f"solver.levels is {list(given)}. target={target.name} runs {available(target)}."
+    )
 
 
 def level_of(precision: Precision) -> int:

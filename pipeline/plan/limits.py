@@ -113,7 +113,8 @@ class _Walk:
         tail = 8.0 if self.bits == 8 else 13.0
         match op.code:
             case "HARD_SWISH":
-                return -3, INF
+                # A step more, as the grid ends wherever its zero point rounds to.
+                return -3 - max(self.span(op.sources[0])[1], 0) / 200, INF
             case "GELU":
                 return -tail / 2, INF
             case "ELU":

@@ -101,6 +101,17 @@ def with_rounded_weights(model: Model, precision_of: Callable[[Operator], Precis
     return model.replacing(changes)
 
 
+def with_stored_weights(model: Model, source: Model) -> Model:
+    """The float model, with the integer weights back that loading turned into floats."""
+    hybrids = {
+        op.layer: {index: op.sources[index]}
+        for op in source.operators
+        if op.code in LAYERS and op.sources[index := LAYERS[op.code].weights].is_quantized
+    }
+    layers = (op for op in model.operators if op.layer in hybrids and op.code in LAYERS)
+    return model.replacing({op: [op.with_inputs(hybrids[op.layer])] for op in layers})
+
+
 def without_overflow(fit: Fit, axis: int, source: Grid, accumulator_bits: int) -> Tensor:
     """The weights, on a coarser scale in each channel whose sum could leave the accumulator."""
     weights, grid = fit.weights, fit.weights.grid

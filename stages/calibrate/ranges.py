@@ -16,7 +16,7 @@ from pipeline.graph import Array, Model, Range, Tensor
 from pipeline.plan.calibration import min_max, ranges_from
 from pipeline.plan.control import initializers
 from pipeline.plan.scheme import Scheme
-from pipeline.plan.weights import with_rounded_weights
+from pipeline.plan.weights import with_rounded_weights, with_stored_weights
 from pipeline.run import Run
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
@@ -26,7 +26,7 @@ from stages.calibrate.reductions import moving_average, percentile
 
 @dataclass
 class Calibrate(CalibrateConfig, Stage):
-    needs = ("model", "target", "data")
+    needs = ("source", "model", "target", "data")
     makes = ("ranges",)
     unkeyed = ("quantize", "recorded")
 
@@ -38,14 +38,14 @@ class Calibrate(CalibrateConfig, Stage):
         if not 0 <= self.moving_avg_const <= 1:
             raise UserError("calibrate.moving_avg_const must be from 0 to 1.")
 
-    def run(self, run: Run, model: Model, target: Target, data: Data) -> Artifacts:
+    def run(self, run: Run, source: Model, model: Model, target: Target, data: Data) -> Artifacts:
         if data.calibration is None:
             ranges = recorded_ranges(model)
         else:
             ranges = ranges_from(self.records(run, model, target, data.calibration), self.reduce)
         if self.recorded:
             with replacing(run.directory / "recorded.circle") as partial:
-                write_model(recorded_model(model, ranges), partial)
+                write_model(recorded_model(with_stored_weights(model, source), ranges), partial)
         starters = initializers(model)
         missed = [
             repr(graph.name or f"subgraph {index}")

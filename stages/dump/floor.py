@@ -55,7 +55,7 @@ def _remedies(written: Written, worst: Part, found: list[Collapse], floor: float
         steps.append("solver=sensitivity, which widens the layers that lose most")
     else:
         steps.append(f"solver.min_sqnr_db={floor + 10:g}, as the only goal and without a budget")
-    if not recipe.fitted:
+    if not config.get("refine", {}).get("enabled"):
         steps.append("refine=full, which evens out channels and improves rounding")
     if found:
         steps.append(_pin(written, found))

@@ -5,12 +5,13 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from types import ModuleType
 
 from pipeline.cache import Arrays
 from pipeline.config import DumpConfig, Propagation
 from pipeline.engine.score import Score, Scorer
 from pipeline.engine.session import Session
-from pipeline.errors import some
+from pipeline.errors import UserError, some
 from pipeline.files import replacing, sha256
 from pipeline.formats.reader import read_model
 from pipeline.formats.samples import Data
@@ -27,6 +28,7 @@ from pipeline.run import Run
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
 from pipeline.targets.verify import verify
+from stages.dump.delegate import check_delegate
 from stages.dump.floor import check_floor
 from stages.dump.written import Written
 
@@ -39,12 +41,22 @@ _WRITERS = {
 }
 
 
+def _writer(name: str) -> ModuleType:
+    """Imported only when asked for, as each brings its own libraries."""
+    return importlib.import_module(f"stages.dump.{name}")
+
+
 @dataclass
 class Dump(DumpConfig, Stage):
     """The model gets its name last, so it exists only if everything before went well."""
 
+    checks = ("target",)
     needs = ("source", "model", "target", "data", "solution", "finish")
     makes = ("result",)
+
+    def check(self, target: Target) -> None:
+        if self.enable_huffman_code:
+            _writer("huffman").check(target)
 
     def run(
         self,
@@ -65,6 +77,7 @@ class Dump(DumpConfig, Stage):
                 written = Written(run, self, target, model, data, solution, result, sha256(partial))
                 run.record["cost"] = asdict(cost_of(result))
                 score = scored(written, partial)
+                check_delegate(written)
                 if solution.confirm:
                     solution.confirm(result, score)
                 size = partial.stat().st_size
@@ -73,9 +86,11 @@ class Dump(DumpConfig, Stage):
                 run.write("quant_params.json", quant_params(result, self.enable_huffman_code))
                 for key, module in _WRITERS.items():
                     if getattr(self, key):
-                        importlib.import_module(f"stages.dump.{module}").write(written)
-        except BaseException:
+                        _writer(module).write(written)
+        except BaseException as error:
             run.record.pop("model", None)
+            if self.report and isinstance(error, UserError) and "cost" in run.record:
+                _writer("report").write(written, failure=str(error))
             raise
         return {"result": result}
 
@@ -86,6 +101,9 @@ def integer_model(run: Run, recipe: Recipe, layers: Layers) -> Model:
     full = recipe.propagation is Propagation.full
     verify(result, recipe.scheme.target, "" if full else "Use propagate=full.")
     run.record["layers"] = {op.layer: str(found) for op, found in plan.precisions.items()}
+    if recipe.joined:
+        names = some(recipe.joined, 4)
+        run.note(f"{names} run wide: they join an output from parts of very different range.")
     if left := floating(plan):
         run.record["float_operators"] = list(map(repr, left))
         run.note(f"{len(left)} of the operators stay float32: {some(left, 4)}.")

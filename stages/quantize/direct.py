@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pipeline.errors import UserError
 from pipeline.graph import Model
 from pipeline.plan.solution import Solution
+from pipeline.plan.weights import with_stored_weights
 from pipeline.run import Run
 from pipeline.stage import Artifacts
 from pipeline.targets import Target
-from pipeline.targets.rule import LAYERS
 from stages.quantize.chain import STEPS, Chain
 from stages.solve.goal import BUDGET_KEYS, ERROR_KEYS
 
@@ -48,14 +48,3 @@ class Direct(Chain):
     def run(self, run: Run, source: Model, model: Model, target: Target) -> Artifacts:
         start, finish = self.start(source, model), self.finish(run, target)
         return {"solution": Solution(), "finish": lambda _: finish(start)}
-
-
-def with_stored_weights(model: Model, source: Model) -> Model:
-    """The float model, with the integer weights back that loading turned into floats."""
-    hybrids = {
-        op.layer: {index: op.sources[index]}
-        for op in source.operators
-        if op.code in LAYERS and op.sources[index := LAYERS[op.code].weights].is_quantized
-    }
-    layers = (op for op in model.operators if op.layer in hybrids and op.code in LAYERS)
-    return model.replacing({op: [op.with_inputs(hybrids[op.layer])] for op in layers})

@@ -12,8 +12,8 @@ from pipeline.graph import Array, Graph, Model, Tensor
 from pipeline.graph.builder import Builder
 from pipeline.progress import track
 
-import os
-MIX = float(os.environ.get("MIX", 0.4))
+# How much a channel's one record counts, against how far its samples usually reach.
+_RECORD = 0.4
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,9 @@ class Channels:
 
     def sides(self, tensor: Tensor) -> Array:
         """What to expect of new samples. A channel that was silent may wake up like any other."""
-        sides: Array = np.abs(self.extremes[tensor]) ** MIX * self.usual[tensor] ** (1 - MIX)
+        sides: Array = np.abs(self.extremes[tensor]) ** _RECORD * self.usual[tensor] ** (
+            1 - _RECORD
+        )
         awake = sides.any(0)
         sides[:, ~awake] = np.median(sides[:, awake], 1, keepdims=True) if awake.any() else 1
         return sides

@@ -4,29 +4,24 @@ The two are measured apart, as they differ: rounding noise averages out in later
 clipping removes the strongest features. Their ratio then weighs the histogram's two errors.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from pipeline.engine.probe import Change, Probe
-from pipeline.engine.session import Session
 from pipeline.engine.steering import steering
-from pipeline.engine.workers import each
 from pipeline.formats.samples import Samples
-from pipeline.graph import Array, DType, Grid, Model, Range, Tensor
+from pipeline.graph import DType, Grid, Model, Range
 from pipeline.graph.operator import Activation
 from pipeline.plan.groups import Group
 from stages.refine.histograms import Histogram, histograms
-import os
 
 # What the probes may take; see Probe.work. A graph too large for it has only some groups probed.
-WORK = float(os.environ.get("WORK", 2.5e11))
+WORK = 2.5e11
 _FEWEST_SAMPLES = 4
 # Clipping is tried where its error is this many times that of rounding.
 _TRIAL = 2
 # A few samples miss the rare ones that clipping harms. So each group's gain is raised by this
 # share of the usual one, and then by this factor.
-_PRIOR, _CAUTION = float(os.environ.get("PRIOR", 0.3)), float(os.environ.get("CG", 2))
+_PRIOR, _CAUTION = 0.3, 2
 # A group under this share of the average noise is not clipped, but gets room for unseen samples,
 # at the price of as much noise again, up to a factor.
 _MINOR, _MOST_ROOM = 0.15, 1.5

@@ -18,12 +18,11 @@ from stages.refine.channels import Channels
 from stages.refine.importance import gains, squares
 from stages.refine.scaling import holding, scaled_layer
 from stages.refine.wires import FIXED, Wires
-import os
 
 # A range is taken as this norm over the channels: smoother than the maximum, as clipping makes it.
-NORM = int(os.environ.get("NORM", 5))
+NORM = 5
 # A channel's size in standard deviations, times what compensated rounding saves.
-SPREAD = float(os.environ.get("BAL", 25))
+SPREAD = 25
 _ROUNDS = 24
 
 
@@ -59,7 +58,10 @@ def _noises(wires: Wires, channels: Channels, precision: Precision) -> list[_Noi
     noises = [_Noise(ids, sides[t], gain[t] * steps) for t, ids in wires.ids.items()]
     by_channel = precision.granularity is Granularity.channel
     for op in wires.absorbing:
-        source, result = op.sources[LAYERS[op.code].source if op.code in LAYERS else 0], op.outputs[0]
+        source, result = (
+            op.sources[LAYERS[op.code].source if op.code in LAYERS else 0],
+            op.outputs[0],
+        )
         if op.code not in LAYERS or source not in sizes or result not in sizes:
             continue
         power = squares(op, len(sizes[source]))
@@ -83,7 +85,9 @@ def _factors(noises: list[_Noise], count: int) -> Array:
     factors = np.ones(count)
     ids = np.concatenate([noise.ids for noise in noises])
     for _ in range(_ROUNDS):
-        pulls = np.concatenate([_pulls(n, factors[n.ids] ** n.power)[:: n.power] for n in noises], 1)
+        pulls = np.concatenate(
+            [_pulls(n, factors[n.ids] ** n.power)[:: n.power] for n in noises], 1
+        )
         up, down = (np.bincount(ids, pull, count) + 1e-300 for pull in pulls)
         factors *= np.clip((up / down) ** (1 / (NORM + 2)), 0.5, 2)
         factors[FIXED] = 1

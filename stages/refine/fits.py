@@ -17,7 +17,9 @@ from stages.refine.fitting import Fitted, Method, corrected, fit_layers, layers_
 
 
 class Fits:
-    def __init__(self, run: Run, recipe: Recipe, samples: Samples, method: Method, seed: int) -> None:
+    def __init__(
+        self, run: Run, recipe: Recipe, samples: Samples, method: Method, seed: int
+    ) -> None:
         # A copy keeps this stage's cache key, for fits that a later stage asks for.
         self.run, self.recipe, self.samples = copy.copy(run), recipe, samples
         self.method, self.seed = method, seed

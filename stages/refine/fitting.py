@@ -19,13 +19,13 @@ from stages.refine.gptq import compensated
 from stages.refine.patches import Patches
 from stages.refine.scaling import private
 from stages.refine.stream import Stream, affordable
-import os
 
 # A layer sees this many patches for each of its inputs, within these bounds.
-_ROWS_PER_INPUT, _FEWEST_ROWS, _MOST_ELEMENTS = int(os.environ.get("RPI", 24)), int(os.environ.get("FEW", 4096)), 2**23
+_ROWS_PER_INPUT, _FEWEST_ROWS, _MOST_ELEMENTS = 24, 4096, 2**23
 # Factoring a covariance of more inputs than this would take longer than all the rest.
 DEEPEST = 8192
-SHR, RID = float(os.environ.get("SHR", 0.2)), float(os.environ.get("RID", 2))
+# How strongly few rows damp the rounding, and the fit to the layers before.
+_ROUNDING_DAMPING, _FIT_DAMPING = 0.2, 2.0
 
 
 @dataclass(frozen=True)
@@ -116,11 +116,13 @@ def _fit(job: _Job, method: Method) -> Fitted | None:
     covariance, scarcity = seen.mT @ seen / rows, patches.depth / rows
     if missing is not None:
         pull = seen.mT @ missing / rows
-        weights = weights + np.linalg.solve(_damped(covariance, RID * scarcity), pull).mT
+        weights = weights + np.linalg.solve(_damped(covariance, _FIT_DAMPING * scarcity), pull).mT
     axis = LAYERS[op.code].axis
-    integers, grid = compensated(weights, _damped(covariance, SHR * scarcity), job.precision, axis)
+    integers, grid = compensated(
+        weights, _damped(covariance, _ROUNDING_DAMPING * scarcity), job.precision, axis
+    )
     bias = op.input(LAYERS[op.code].bias)
-    fit = Fit(stored(op.sources[1], patches.weights(integers), grid), bias and bias.values)
+    fit = Fit(stored(op.sources[1], patches.weights(integers), grid), bias.values if bias else None)
     return Fitted(op, mean, corrected(op, fit, mean, seen_mean) if method.bias else fit)
 
 
@@ -136,5 +138,5 @@ def _damped(covariance: Array, share: float) -> Array:
     damped = covariance.copy()
     diagonal = np.einsum("gii->gi", damped)
     usual = diagonal.mean(1, keepdims=True)
-    diagonal += (share + 0.002) * (diagonal + 0.2 * usual) + float(os.environ.get("ISO", 1e-3)) * usual + 1e-20
+    diagonal += (share + 0.002) * (diagonal + 0.2 * usual) + 1e-3 * usual + 1e-20
     return damped

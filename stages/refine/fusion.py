@@ -1,7 +1,7 @@
 """Rewrites that spare a rounding and leave the float function as it is.
 
-    CONV -> RELU                      =>     CONV with a fused RELU
-    AVERAGE_POOL_2D over everything   =>     MEAN, where a pool must keep its input's coarse grid
+CONV -> RELU                      =>     CONV with a fused RELU
+AVERAGE_POOL_2D over everything   =>     MEAN, where a pool must keep its input's coarse grid
 """
 
 from dataclasses import replace

@@ -18,13 +18,17 @@ _SEARCHED_WEIGHTS = 2**19
 _MOST_RANGES = 16
 
 
-def compensated(weights: Array, covariance: Array, precision: Precision, axis: int) -> tuple[Array, Grid]:
+def compensated(
+    weights: Array, covariance: Array, precision: Precision, axis: int
+) -> tuple[Array, Grid]:
     """Round weights [group, output, depth] for inputs with a covariance [group, depth, depth]."""
-    groups, outputs, depth = weights.shape
+    groups, outputs, _ = weights.shape
     grids = _grids(weights, precision, axis)
     scale, zero = (
         np.concatenate([np.broadcast_to(x, groups * outputs).reshape(groups, -1) for x in side], 1)
-        for side in zip(*((grid.scale, grid.zero_point.astype("f4")) for grid in grids), strict=True)
+        for side in zip(
+            *((grid.scale, grid.zero_point.astype("f4")) for grid in grids), strict=True
+        )
     )
     first, last = precision.weights.limits
     first += precision.weights.bits > 4 and first < 0  # Only 4 bits need the lowest value.
@@ -54,7 +58,9 @@ def _grids(weights: Array, precision: Precision, axis: int) -> list[Grid]:
     count = int(np.clip(_SEARCHED_WEIGHTS // weights.size, 4 if coarse else 1, _MOST_RANGES))
     shares = np.linspace(1, 0.55 if coarse else 0.9, count)
     if weights.shape[2] <= _BLOCK and not coarse:
-        shares = np.linspace(1, 1.1, count)  # Short rows gain more from a lucky grid than a finer one.
+        shares = np.linspace(
+            1, 1.1, count
+        )  # Short rows gain more from a lucky grid than a finer one.
     formula = asymmetric if precision.weights.limits[0] == 0 else symmetric
     axis = axis if by_channel else 0
     return [formula(low * s, high * s, precision.weights, axis, relative=True)[0] for s in shares]

@@ -19,8 +19,8 @@ _MOST_ELEMENTS = 2**15
 _MOST_SAMPLES = 96
 _LEVELS = 255
 # A squared error overrates one sample in many, so records that are still to come count this much.
-import os
-_UNSEEN = float(os.environ.get("TAIL", 0.1))
+
+_UNSEEN = 0.1
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ class Histogram:
     def percentile(self, percent: float) -> Range:
         """Leaves out 100 - `percent` of the elements on each side."""
         out, (low, high) = 1 - percent / 100, self.span
-        below, above = ((np.cumsum(x) <= out).sum() / BINS for x in (self.shares, self.shares[::-1]))
+        below, above = (
+            (np.cumsum(x) <= out).sum() / BINS for x in (self.shares, self.shares[::-1])
+        )
         return min(low + below * (high - low), 0), max(high - above * (high - low), 0)
 
     def least_divergent(self) -> Range:
@@ -80,7 +82,10 @@ class Histogram:
         if len(kept) < _LEVELS or not kept.any():
             return np.inf
         clipped = kept.copy()
-        clipped[[0, -1]] += self.shares[centres < span[0]].sum(), self.shares[centres > span[1]].sum()
+        clipped[[0, -1]] += (
+            self.shares[centres < span[0]].sum(),
+            self.shares[centres > span[1]].sum(),
+        )
         level, used = np.arange(len(kept)) * _LEVELS // len(kept), clipped > 0
         rounded = (np.bincount(level, kept) / np.maximum(np.bincount(level, used), 1))[level]
         p, q = (x[used] / x[used].sum() for x in (clipped, rounded))

@@ -18,11 +18,10 @@ _GATE = 0.1
 def squares(op: Operator, channels: int) -> Array:
     """A layer's squared weights, summed over the taps: [group, output, input]."""
     values = op.sources[1].values
-    if op.code == "DEPTHWISE_CONV_2D":
-        found: Array = np.einsum("nhwc,nhwc->c", values, values).reshape(channels, -1, 1)
-        return found
     rows = values.reshape(len(values), -1, values.shape[-1])
-    found = np.einsum("oti,oti->oi", rows, rows)
+    found: Array = np.einsum("oti,oti->oi", rows, rows)
+    if op.code == "DEPTHWISE_CONV_2D":
+        return found.reshape(channels, -1, 1)
     return found.reshape(max(channels // values.shape[-1], 1), -1, values.shape[-1])
 
 
@@ -53,8 +52,7 @@ def _passed(op: Operator, source: Tensor, gain: Array, sizes: Mapping[Tensor, Ar
             passed = (gain.reshape(len(power), 1, -1) @ power).reshape(-1)
     elif op.code == "MUL" and len(gain) == len(size):
         share = _GATE if source.size < result.size else 1
-        passed = share * gain * np.square(sizes[result] / (size + 1e-30))
-        return passed
+        return gain * (share * np.square(sizes[result] / (size + 1e-30)))
     elif op.code == "PAD" and op.sources[1].is_constant:
         return gain[op.sources[1].values[-1, 0] :][: len(size)]
     elif len(gain) == len(size):

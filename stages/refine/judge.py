@@ -23,12 +23,13 @@ from pipeline.plan.recipe import Recipe
 from pipeline.run import Run
 from pipeline.targets import FLOAT
 from stages.refine.fitting import layers_of
-from stages.refine.tails import after_the_layers
+from stages.refine.widening import after_the_layers
 
 _MOST_SAMPLES, _MOST_DRAWS = 64, 8
 # The work of one verdict's further draws; see Probe.work.
 _WORK = 6e9
-_CLEAR_GAIN = 0.95
+# These steps cost work at run time, or leave less room for samples unlike the calibration set.
+_COSTLY, _CLEAR_GAIN = ("equalize", "wide_outputs", "wide_variances"), 0.92
 
 
 class Noise(Flag):
@@ -59,8 +60,7 @@ class Judge:
         after = self.errors(changed, noise, f"after {name}")
         # Each part of the outputs has a vote too, whatever its size.
         votes = np.log((after["parts"] + 1e-30) / (before["parts"] + 1e-30))
-        # A gain too small to tell from chance is not worth the risk on samples unlike these.
-        most = before["mae"] * (_CLEAR_GAIN if name == "equalize" else 1)
+        most = before["mae"] * (_CLEAR_GAIN if name in _COSTLY else 1)
         kept = bool(after["mae"] <= most and (len(votes) == 1 or votes.mean() <= 0))
         errors = {"mae_before": float(before["mae"]), "mae_after": float(after["mae"])}
         self.steps.append({"name": name, "kept": kept, "noise": noise.name, **errors})

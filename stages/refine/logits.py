@@ -16,10 +16,9 @@ from pipeline.formats.samples import Samples
 from pipeline.graph import Array
 from pipeline.plan.recipe import Recipe
 from pipeline.run import Run
-import os
 
-# A class this far behind the winner has under a quarter of an 8-bit step of probability.
-GAP = float(os.environ.get("GAP", 9))
+# At a gap of 6 a class has under an 8-bit step of probability; the rest is for new samples.
+GAP = 9
 
 
 def with_logit_ranges(run: Run, samples: Samples, recipe: Recipe) -> Recipe:
@@ -43,7 +42,9 @@ def with_logit_ranges(run: Run, samples: Samples, recipe: Recipe) -> Recipe:
         return {"bands": np.array(list(each(band, samples))).swapaxes(0, 1)}
 
     clipped = dict(recipe.ranges.clipped)
-    for (tensor, beta), bands in zip(betas.items(), run.memo(measure, "logits")["bands"], strict=True):
+    for (tensor, beta), bands in zip(
+        betas.items(), run.memo(measure, "logits")["bands"], strict=True
+    ):
         low, high = recipe.ranges.observed[tensor]
         # Many classes that are clipped from below add up.
         below = GAP + np.log(max(tensor.shape[-1] / 8, 1))

@@ -1,4 +1,4 @@
-"""Any layer as a matrix product: its weights as rows, and its input as patches of the same layout."""
+"""Any layer as a matrix product: its weights as rows, and its input as patches."""
 
 import math
 

@@ -29,7 +29,9 @@ def _parameters(op: Operator) -> list[Tensor]:
 
 def holding(tensor: Tensor, values: Array) -> Tensor:
     data = np.asarray(values, np.float32)
-    return replace(tensor, data=data, shape=data.shape, grid=None, recorded=None, shape_signature=None)
+    return replace(
+        tensor, data=data, shape=data.shape, grid=None, recorded=None, shape_signature=None
+    )
 
 
 def by_input_channel(op: Operator, entries: Array) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -24,11 +25,12 @@ from stages.refine.equalize import equalize
 from stages.refine.fits import Fits, Fitter
 from stages.refine.fitting import Method
 from stages.refine.fusion import fuse
-from stages.refine.gates import with_gates
+from stages.refine.gate_budget import affordable_gates
+from stages.refine.gates import wanting_gates, with_gates
 from stages.refine.histograms import Histogram, histograms
 from stages.refine.judge import Judge, Noise
 from stages.refine.logits import with_logit_ranges
-from stages.refine.tails import with_wide_tails
+from stages.refine.widening import with_wide_outputs, with_wide_variances
 
 # Fewer samples say too little of each channel's range, and of the tails.
 FEWEST_SAMPLES = 8
@@ -51,18 +53,28 @@ class Refine(RefineConfig, Stage):
         with threadpool_limits(1):  # How BLAS splits a sum among threads can change its last bits.
             judge = Judge(run, recipe, data.scoring)
             refined = recipe
-            if self.wide_outputs:
-                refined = judge.step("wide_outputs", Noise.outputs, refined, with_wide_tails)
+            if self.wide_tensors:
+                refined = judge.step(
+                    "wide_variances", Noise.activations, refined, with_wide_variances
+                )
+                refined = judge.step("wide_outputs", Noise.outputs, refined, with_wide_outputs)
             refined = self.activations(run, judge, refined, data.calibration)
             refined = self.weights(run, judge, refined, data.calibration)
             refined = judge.step("all", Noise.both, recipe, lambda _: refined)
         known = set(recipe.model.main.activations)
         added = [op for op in refined.model.operators if op.outputs and op.outputs[0] not in known]
-        run.record["refine"] = {"steps": judge.steps, "added_operators": len(added), "wide_layers": list(refined.widened)}
+        run.record["refine"] = {
+            "steps": judge.steps,
+            "added_operators": len(added),
+            "wide_layers": list(refined.widened),
+        }
         if added:
             run.note(f"Equalization added {len(added)} 1x1 depthwise operators, named */gate.")
         if refined.widened:
-            run.note(f"{len(refined.widened)} of the operators after the last layers run in 16 bits.")
+            run.note(
+                f"Refinement runs {len(refined.widened)} elementwise operator(s) wider than 8 "
+                "bits; solver.levels=[8] forbids that."
+            )
         return {"recipe": refined}
 
     def activations(self, run: Run, judge: Judge, recipe: Recipe, samples: Samples) -> Recipe:
@@ -96,9 +108,11 @@ class Refine(RefineConfig, Stage):
         if not tensors:
             return recipe
         measure = partial(measure_channels, recipe.model, samples, tensors)
-        channels = by_tensor(tensors, run.memo(lambda: {"": measure()}, "channels")[""])
-        if self.gates:
-            recipe, channels = with_gates(recipe, channels)
+        channels = by_tensor(tensors, run.memo(lambda: {"found": measure()}, "channels")["found"])
+        if wanting := wanting_gates(recipe, channels) if self.gates else []:
+            choose = partial(affordable_gates, recipe, wanting, samples)
+            chosen = run.memo(lambda: {"found": choose()}, "gates")["found"]
+            recipe, channels = with_gates(recipe, channels, list(compress(wanting, chosen)))
         return equalize(recipe, channels)
 
     def clipped(self, run: Run, samples: Samples, recipe: Recipe) -> Recipe:

@@ -21,7 +21,9 @@ _LONGEST_REPLAY = 4
 def affordable(model: Model, samples: Samples) -> Samples:
     """As many of the samples as can be held at most of the model's cuts."""
     elements = np.percentile(Liveness(model.main).elements, 60)
-    return samples.spread(int(np.clip(HELD_BYTES / (4 * elements + 1), FEWEST_SAMPLES, MOST_SAMPLES)))
+    return samples.spread(
+        int(np.clip(HELD_BYTES / (4 * elements + 1), FEWEST_SAMPLES, MOST_SAMPLES))
+    )
 
 
 class Stream:
@@ -36,7 +38,9 @@ class Stream:
         """Run `new` in the place of an operator that has not been passed yet."""
         self.operators[self.positions[op]] = new
 
-    def before(self, op: Operator, tensor: Tensor, reduce: Callable[[int, Array], Array]) -> list[Array]:
+    def before(
+        self, op: Operator, tensor: Tensor, reduce: Callable[[int, Array], Array]
+    ) -> list[Array]:
         """For each sample, `reduce` of an input of `op`. Operators must be asked for in order."""
         stop, live = self.positions[op], self.live
         piece = live.piece(self.operators[self.cut : stop], self.cut)

@@ -137,7 +137,9 @@ class Wires:
         other = flowing[flowing[0] is carrier]
         self.fix(other)
         maker = self.graph.producer.get(other)
-        free = maker and maker in self.own and is_gate(maker) and maker.activation is Activation.NONE
+        free = (
+            maker and maker in self.own and is_gate(maker) and maker.activation is Activation.NONE
+        )
         if free and other in whole and other in self.measured and self.graph.sole_consumer(other):
             self.quotients[other] = op.outputs[0], carrier
             return self.fresh(channels)

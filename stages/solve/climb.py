@@ -13,8 +13,8 @@ from stages.solve.search import Search
 # The rungs that every search measures: they span the front, and bracket the goal.
 _LANDMARKS = (0, 6, 14, 26, 44, 72, TOP)
 # Cheaper choices are tried this many rungs down, within this work (see Probe.work) and number.
-import os
-_REACH, _WORK, _MOST_TRIALS = int(os.environ.get("REACH", 8)), float(os.environ.get("PW", 3e11)), 64
+
+_REACH, _WORK, _MOST_TRIALS = 14, 6e11, 64
 # Each look at the held-back samples makes them a little less unseen.
 _MOST_WITH_HELD_BACK = 3
 
@@ -45,7 +45,9 @@ class Climb:
 
     def passes(self, layers: Layers, *, rehearsal: bool = True) -> bool:
         self.measure(layers)
-        return self.search.meets(layers, rehearsal=rehearsal) and not self.search.over_budget(layers)
+        return self.search.meets(layers, rehearsal=rehearsal) and not self.search.over_budget(
+            layers
+        )
 
     def most_exact(self) -> Layers:
         """For a budget alone."""
@@ -82,7 +84,9 @@ class Climb:
             other = ladder.rung(height, variant)
             if other is None or not trials or (layers := program.layers(other)) in self.tried:
                 continue
-            if value_of(program.cost, other) - least < 0.95 * (value_of(program.cost, best) - least):
+            if value_of(program.cost, other) - least < 0.95 * (
+                value_of(program.cost, best) - least
+            ):
                 trials -= 1
                 best = other if self.passes(layers) else best
         return program.layers(best)

@@ -16,7 +16,8 @@ from pipeline.targets import Precision
 # Of one multiply-accumulate, by the width of the activations.
 _MAC = {8: 1.0, 16: 4.0, 32: 8.0}
 # Of moving one byte of activations or weights.
-_BYTE = 2.0
+
+_BYTE = 1.0
 DEFAULT_ROW, CONVERSION_ROW = "DEFAULT", "QUANTIZE"
 
 
@@ -25,7 +26,11 @@ def constant_bytes(op: Operator, precision: Precision) -> int:
     constants = [tensor.size for tensor in op.sources if tensor.is_constant and tensor.is_float]
     weights = op.sources[1].size if op.macs and op.sources[1].is_constant else 0
     rest = sum(constants) - weights
-    width = min(4 * precision.dtype.bits, 32 if precision.dtype.bits == 32 else 64) if weights else precision.dtype.bits
+    width = (
+        min(4 * precision.dtype.bits, 32 if precision.dtype.bits == 32 else 64)
+        if weights
+        else precision.dtype.bits
+    )
     return (weights * precision.weights.bits + rest * width) // 8
 
 
@@ -44,7 +49,7 @@ class Costs:
 
 @dataclass(frozen=True)
 class MeasuredCosts(Costs):
-    """By operator type and level, the cost of one multiply-accumulate or else one output element."""
+    """By operator type and level, the cost of a multiply-accumulate, or else an output element."""
 
     path: Path = field(repr=False)
     rows: Mapping[str, Mapping[int, float]]
@@ -66,7 +71,9 @@ class MeasuredCosts(Costs):
             ) from error
         for code, row in rows.items():
             if code not in (DEFAULT_ROW, *operator_codes()):
-                raise UserError(f"{path}: {code} is no operator type.{suggestion(code, operator_codes())}")
+                raise UserError(
+                    f"{path}: {code} is no operator type.{suggestion(code, operator_codes())}"
+                )
             if not all(0 <= cost < math.inf for cost in row.values()):
                 raise UserError(f"{path}: the costs of {code} must be 0 or more.")
         return MeasuredCosts(path, rows)
@@ -75,7 +82,9 @@ class MeasuredCosts(Costs):
         for row in (self.rows.get(code, {}), self.rows.get(DEFAULT_ROW, {})):
             if level in row:
                 return row[level]
-        raise UserError(f"{self.path} has no cost for {code} at level {level}. Add it, or a 'default' row.")
+        raise UserError(
+            f"{self.path} has no cost for {code} at level {level}. Add it, or a 'default' row."
+        )
 
     def operator(self, op: Operator, precision: Precision) -> float:
         units = op.macs or sum(tensor.size for tensor in op.outputs)

@@ -18,12 +18,15 @@ def write_front(search: Search, tried: list[Layers], chosen: Layers) -> None:
             for other, _ in points
         )
 
-    front, recipe = [], search.recipe
+    recipe = search.recipe
+    front: list[dict[str, object]] = []
     for figures, layers in sorted(points, key=lambda point: -point[0]["mae"]):
         if layers == chosen or not beaten(figures):
             name = f"solver/Front_{len(front) + 1}.mpq.json"
             source = search.run.record["source"]["path"]
-            search.run.write(name, layer_config(recipe.scheme.default, recipe.layers(layers), source))
+            search.run.write(
+                name, layer_config(recipe.scheme.default, recipe.layers(layers), source)
+            )
             front.append({**figures, "chosen": layers == chosen, "quant_config": name})
     search.record["front"] = front
     search.run.write("pareto.json", json.dumps({"points": front}, indent=2) + "\n")

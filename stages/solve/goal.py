@@ -11,9 +11,9 @@ from pipeline.errors import UserError
 from pipeline.graph import Array
 
 DEFAULT_SQNR_DB = 20.0
-# In standard errors. A choice must also pass on the calibration samples, which are four times as many.
-import os
-MARGIN = float(os.environ.get("Z", 0.5))
+# In standard errors. A choice must also pass on the many more calibration samples.
+
+MARGIN = 0.5
 ERROR_KEYS = ("qerror_ratio", "max_error", "min_sqnr_db", "max_top1_drop", "max_metric_drop")
 BUDGET_KEYS = ("max_wide_share", "max_bytes", "max_activation_bytes")
 

@@ -75,7 +75,7 @@ class System:
         """The variables, or None if nothing keeps each expression under its limit."""
         import highspy
 
-        count, highs = len(self.binary), highspy.Highs()
+        count, highs = len(self.binary), highspy.Highs()  # type: ignore[no-untyped-call]
         options = _EXACT if sum(self.binary) <= _EXACT_UP_TO else _NEAR
         for name, setting in {"output_flag": False, "threads": 1, **options}.items():
             highs.setOptionValue(name, setting)

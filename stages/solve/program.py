@@ -40,7 +40,8 @@ class Program:
         settled, default = search.recipe.layers({}), search.recipe.scheme.default
         self.options = {
             layer: self._options(
-                operators, [p for p in allowed if layer in allowed[p]] or [settled.get(layer, default)]
+                operators,
+                [p for p in allowed if layer in allowed[p]] or [settled.get(layer, default)],
             )
             for layer, operators in self.by_layer.items()
         }

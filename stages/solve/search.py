@@ -96,7 +96,7 @@ class Search:
         return [name for name in dict.fromkeys(layers) if name not in taken]
 
     def _allowed(self, precision: Precision) -> set[str]:
-        """The free layers that may have a precision: it must not turn one float against the config."""
+        """The free layers that may have a precision, which must not make one float unasked."""
         recipe, layers = self.recipe, set(self.free)
         if recipe.scheme.allow_float and 32 in self.levels:
             return layers

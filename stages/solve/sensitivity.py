@@ -23,12 +23,13 @@ from stages.solve.solver import Solver
 from stages.solve.sources import Source, measure_sources
 
 
-
 @dataclass
 class Sensitivity(Solver):
     @cached_property
     def costs(self) -> Costs:
-        return MeasuredCosts.read(Path(self.cost_table).expanduser()) if self.cost_table else Costs()
+        return (
+            MeasuredCosts.read(Path(self.cost_table).expanduser()) if self.cost_table else Costs()
+        )
 
     def check(self, target: Target) -> None:
         super().check(target)
@@ -57,7 +58,7 @@ class Sensitivity(Solver):
         least = search.uniform(search.levels[levels[0]])
         if broken := search.over_budget(least):
             raise UserError(
-                f"The budget cannot be met. The least that can be reached is {' and '.join(broken)}."
+                f"The budget cannot be met. The narrowest model takes {' and '.join(broken)}."
             )
         sources = measure_sources(search, levels)
         search.record["sensitivity"] = shares(sources)

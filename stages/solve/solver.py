@@ -2,7 +2,7 @@
 
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hydra.utils import get_method
@@ -58,6 +58,10 @@ class Solver(SolverConfig, Stage):
     def run(self, run: Run, model: Model, recipe: Recipe, data: Data) -> Artifacts:
         budget = Budget(self.max_wide_share, self.max_bytes, self.max_activation_bytes)
         goal = goal_of(self) or (None if budget else self.default_goal())
+        if recipe.widened and budget and budget.broken(recipe.build({})):
+            # The user's budget comes before refinement's wide operators.
+            recipe = replace(recipe, widened=dict.fromkeys(recipe.widened, recipe.scheme.default))
+            run.needs_key.parts.append("not widened")
         with ExitStack() as closing:
             search = Search(
                 run,

@@ -15,7 +15,6 @@ from pipeline.graph import Array, DType, Grid, Model, Operator, Tensor
 from pipeline.graph.parts import output_parts
 from pipeline.plan.arithmetic import round_onto
 from pipeline.plan.groups import groups_of
-from pipeline.plan.recipe import Recipe
 from pipeline.plan.weights import stored
 from pipeline.targets import FLOAT
 from stages.solve.search import Search
@@ -56,14 +55,22 @@ def measure_sources(search: Search, levels: Sequence[int]) -> list[Source]:
         return {"noises": _noises(search, [trial.change for trial in trials], samples)}
 
     noises = search.run.memo(measure, "sources", list(levels), shared=True)["noises"]
-    rounded = {t.operators[0]: n for t, n in zip(trials, noises, strict=True) if t.level == 8 and t.change.inputs}
+    rounded = {
+        t.operators[0]: n
+        for t, n in zip(trials, noises, strict=True)
+        if t.level == 8 and t.change.inputs
+    }
     sources = []
     for trial, noise in zip(trials, noises, strict=True):
         first, is_weights = trial.operators[0], bool(trial.change.inputs)
         layers = tuple(dict.fromkeys(op.layer for op in trial.operators))
         if trial.level == 4:
             ends = {8: np.maximum(noise - rounded.get(first, 0), 0)}
-        elif is_weights and first.macs and recipe.scheme.target.weights.get(DType.int16) is DType.int8:
+        elif (
+            is_weights
+            and first.macs
+            and recipe.scheme.target.weights.get(DType.int16) is DType.int8
+        ):
             ends = {32: noise}
         else:
             ends = {16: noise, 32: noise * _WIDE_NOISE}
@@ -74,7 +81,11 @@ def measure_sources(search: Search, levels: Sequence[int]) -> list[Source]:
 def _activation_trials(search: Search) -> list[_Trial]:
     recipe, graph = search.recipe, search.recipe.model.main
     narrow = search.levels.get(8) or search.narrow
-    borders = zip((*graph.inputs, *graph.outputs), (*recipe.scheme.input_types, *recipe.scheme.output_types), strict=True)
+    borders = zip(
+        (*graph.inputs, *graph.outputs),
+        (*recipe.scheme.input_types, *recipe.scheme.output_types),
+        strict=True,
+    )
     stuck = {tensor for tensor, dtype in borders if dtype.bits == 8}
     trials = []
     for group in groups_of(recipe, narrow):
@@ -98,7 +109,12 @@ def _constant_trials(search: Search, levels: Sequence[int]) -> list[_Trial]:
             inputs: dict[int, Tensor] = plan.fits[op].inputs(op) if op in plan.fits else {}
             for index, value in enumerate(plan.uses[op]):
                 # A lookup table keeps 8 bits at any level.
-                if value and value.grid and value.real is not None and index != plan.rules[op].table:
+                if (
+                    value
+                    and value.grid
+                    and value.real is not None
+                    and index != plan.rules[op].table
+                ):
                     integers = round_onto(value.real, value.grid)
                     if not np.allclose(value.grid.real(integers), value.real, rtol=1e-4, atol=0):
                         inputs[index] = stored(value.tensor, integers, value.grid)
@@ -117,7 +133,9 @@ def _noises(search: Search, changes: list[Change], samples: Samples) -> Array:
     by_part = _probed(steered, [c for c, d in zip(changes, direct, strict=True) if not d], samples)
     found[~direct] = by_part
     if last:
-        found[direct] = _probed(model, [c for c, d in zip(changes, direct, strict=True) if d], samples)
+        found[direct] = _probed(
+            model, [c for c, d in zip(changes, direct, strict=True) if d], samples
+        )
         score = search.bench.narrow
         real = score.noise.sum(0) / (score.signal.sum(0) + 1e-30)
         rest = np.maximum(real - found[direct].sum(0), real / 4)

@@ -1,0 +1,70 @@
+"""Runs a few elementwise operators in 16 bits, where 8 bits lose most for the least work.
+
+After the last layers: at 8 bits a probability under 1/512 becomes 0, which is most of the error on
+confident samples, and a CONCATENATION forces the coarsest grid on all its parts.
+
+In a variance: squaring doubles the bits that a range needs, so nearly every square becomes 0.
+"""
+
+from dataclasses import replace
+
+from pipeline.graph import Graph, Operator, Tensor
+from pipeline.plan.levels import at_level
+from pipeline.plan.recipe import Recipe
+from pipeline.targets import FLOAT
+
+# The wide operators together may make this share of the activations.
+MOST_SHARE = 0.12
+_TAILS = ("SOFTMAX", "LOGISTIC", "CONCATENATION")
+_AFTER_SQUARES = ("MEAN", "SUM", "ADD", "RSQRT", "SQRT")
+
+
+def after_the_layers(graph: Graph) -> set[Tensor]:
+    """The activations from which no path leads to a multiply-accumulate."""
+    found = set(graph.activations)
+    for op in reversed(graph.operators):
+        if op.macs or not found.issuperset(op.outputs):
+            found.difference_update(op.sources)
+    return found
+
+
+def with_wide_outputs(recipe: Recipe) -> Recipe:
+    graph = recipe.model.main
+    borders = zip(graph.outputs, recipe.scheme.output_types, strict=True)
+    if any(tensor.is_float and dtype.bits == 8 for tensor, dtype in borders):
+        return recipe
+    last, tails = after_the_layers(graph), []
+    made: set[Tensor] = set()
+    for op in graph.operators:
+        if (op.code in _TAILS and last.issuperset(op.outputs)) or not made.isdisjoint(op.sources):
+            tails.append(op)
+            made.update(op.outputs)
+    return _widened(recipe, tails, floats=False)
+
+
+def with_wide_variances(recipe: Recipe) -> Recipe:
+    graph, found = recipe.model.main, []
+    for op in graph.operators:
+        is_product = op.code == "MUL" and op.sources[0] is op.sources[1]
+        if is_product or op.code in ("SQUARE", "SQUARED_DIFFERENCE"):
+            chain = [op]
+            while (reader := graph.sole_consumer(chain[-1].outputs[0])) and (
+                reader.code in _AFTER_SQUARES and reader.outputs[0].size < op.outputs[0].size
+            ):
+                chain.append(reader)
+            found += chain if len(chain) > 1 else []
+    return _widened(recipe, found, floats=recipe.scheme.allow_float and 32 in recipe.scheme.levels)
+
+
+def _widened(recipe: Recipe, operators: list[Operator], *, floats: bool) -> Recipe:
+    """`floats` allows the operators that have no 16-bit kernel."""
+    scheme, graph = recipe.scheme, recipe.model.main
+    if 16 not in scheme.levels or scheme.default.dtype.bits > 8:
+        return recipe
+    wide = at_level(16, scheme.default, scheme.target)
+    added = {op.layer: wide for op in operators if floats or recipe.nearest(op, wide) is not FLOAT}
+    layers = {**recipe.widened, **added}
+    elements = sum(t.size for t, op in graph.producer.items() if op.layer in layers)
+    if not added or elements > MOST_SHARE * sum(tensor.size for tensor in graph.producer):
+        return recipe
+    return replace(recipe, widened=layers)
