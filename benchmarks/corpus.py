@@ -1,0 +1,59 @@
+"""The model corpus, its judge and the peers' figures, in `shared` beside the checkout."""
+
+import importlib
+import json
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+
+
+def _module(name: str) -> ModuleType:
+    if not SHARED.is_dir():
+        sys.exit(f"This benchmark needs the corpus in {SHARED}.")
+    sys.path += [
+        path for folder in ("tools", "corpus") if (path := str(SHARED / folder)) not in sys.path
+    ]
+    return importlib.import_module(name)
+
+
+def names() -> list[str]:
+    return list(_module("load").NAMES)
+
+
+def model_path(name: str) -> Path:
+    return SHARED / "corpus" / name / "model.tflite"
+
+
+def samples_path(name: str, folder: Path, count: int | None = None) -> Path:
+    """The calibration split as an .npz file, repeated or cut to `count` samples."""
+    path = folder / f"{name}_{count or 'all'}.npz"
+    if not path.exists():
+        inputs, _ = _module("load").load(name, "calibration")
+        picks = np.arange(count or len(inputs[0])) % len(inputs[0])
+        np.savez(path, **{f"input_{i}": values[picks] for i, values in enumerate(inputs)})
+    return path
+
+
+def overrides(name: str, folder: Path, count: int | None = None) -> list[str]:
+    return [f"model.path={model_path(name)}", f"data.path={samples_path(name, folder, count)}"]
+
+
+def judged(name: str, quantized: Path, split: str = "test") -> dict[str, float]:
+    """The independent judge's figures for a quantized file."""
+    judge, (inputs, labels) = _module("judge"), _module("load").load(name, split)
+    labels = None if name in judge.NOT_CLASSIFIERS else labels
+    return dict(judge.judge(model_path(name), quantized, inputs, labels))
+
+
+@cache
+def baselines() -> dict[tuple[str, str], dict[str, Any]]:
+    """By model and peer; only where the peer gave a model."""
+    rows = map(json.loads, (SHARED / "baselines.jsonl").read_text().splitlines())
+    return {(row["model"], row["peer"]): row for row in rows if "mae" in row}

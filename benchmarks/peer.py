@@ -1,0 +1,44 @@
+"""litert-quantizer, in an environment of its own: it is no dependency of the project."""
+
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from benchmarks.corpus import ROOT
+from benchmarks.processes import Measured, measure
+from pipeline.formats.reader import read_model
+from pipeline.formats.writer import write_model
+from pipeline.graph import Signature
+from stages.load.normalize import normalize
+
+REQUIREMENT = "litert-quantizer==0.11.0"
+
+
+@cache
+def _python(folder: Path) -> Path:
+    """pip compiles the bytecode of what it installs."""
+    home = folder / "peer"
+    subprocess.run([sys.executable, "-m", "venv", home], check=True)
+    subprocess.run([home / "bin" / "pip", "install", "--quiet", REQUIREMENT], check=True)
+    return home / "bin" / "python"
+
+
+@cache
+def prepared(model: Path, folder: Path) -> Path:
+    """The peer needs a static batch, plain float weights and a signature. This is not timed."""
+    source = normalize(read_model(model))
+    static = source.rewired({t: replace(t, shape_signature=None) for t in source.tensors})
+    inputs = {f"input_{i}": i for i in range(len(source.main.inputs))}
+    outputs = {f"output_{i}": i for i in range(len(source.main.outputs))}
+    path = Path(tempfile.mkdtemp(dir=folder)) / "float.tflite"
+    write_model(replace(static, signatures=(Signature("main", 0, inputs, outputs),)), path)
+    return path
+
+
+def peer(folder: Path, recipe: str, model: Path, *samples: Path) -> Measured:
+    script = ROOT / "benchmarks" / "peer_script.py"
+    command = _python(folder), "-P", script, recipe, model, *samples
+    return measure(command, Path(tempfile.mkdtemp(dir=folder)))
