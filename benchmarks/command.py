@@ -12,6 +12,13 @@ Section = Callable[[Path], Iterable[Sequence[str]]]
 """From a scratch folder to the rows of a table, its header first. Its docstring is the title."""
 
 
+def print_table(rows: Iterable[Sequence[str]]) -> None:
+    for number, row in enumerate(rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+        if number == 0:
+            print("|" + "---|" * len(row))
+
+
 def run(description: str | None, *sections: Section) -> None:
     by_name = {section.__name__: section for section in sections}
     parser = argparse.ArgumentParser(description=description)
@@ -24,7 +31,4 @@ def run(description: str | None, *sections: Section) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name in chosen:
             print(f"\n{name}: {by_name[name].__doc__}\n")
-            for number, row in enumerate(by_name[name](Path(folder))):
-                print(f"| {' | '.join(row)} |", flush=True)
-                if number == 0:
-                    print("|" + "---|" * len(row))
+            print_table(by_name[name](Path(folder)))

@@ -52,6 +52,11 @@ def judged(name: str, quantized: Path, split: str = "test") -> dict[str, float]:
     return dict(judge.judge(model_path(name), quantized, inputs, labels))
 
 
+def judged_on(original: Path, quantized: Path, samples: Path) -> dict[str, float]:
+    with np.load(samples) as arrays:
+        return dict(_module("judge").judge(original, quantized, list(arrays.values()), None))
+
+
 @cache
 def baselines() -> dict[tuple[str, str], dict[str, Any]]:
     """By model and peer; only where the peer gave a model."""

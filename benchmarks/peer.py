@@ -22,7 +22,7 @@ def _python(folder: Path) -> Path:
     """pip compiles the bytecode of what it installs."""
     home = folder / "peer"
     subprocess.run([sys.executable, "-m", "venv", home], check=True)
-    subprocess.run([home / "bin" / "pip", "install", "--quiet", REQUIREMENT], check=True)
+    subprocess.run([home / "bin" / "pip", "install", "-qq", REQUIREMENT], check=True)
     return home / "bin" / "python"
 
 
