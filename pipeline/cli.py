@@ -1,6 +1,7 @@
 """The command line's process: how it starts and how it ends."""
 
 import gc
+import io
 import os
 import sys
 from pathlib import Path
@@ -21,6 +22,8 @@ def main() -> None:
     for name in _BLAS_THREADS:
         os.environ.setdefault(name, "1")
     sys.path.append(str(Path.cwd()))  # Users' own stages, solvers and data sources.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names may hold letters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     gc.disable()  # Until a job starts: imports leave no garbage.
     from pipeline.command import dispatch
     from pipeline.compose import CONFIG_FAULTS, explain

@@ -76,7 +76,7 @@ def _start(args: Namespace, overrides: list[str]) -> None:
     gc.freeze()
     gc.enable()
     if args.multirun or config.hydra.mode is RunMode.MULTIRUN:
-        from pipeline.sweep import sweep
+        from pipeline.sweeps.run import sweep
 
         config.hydra.mode = RunMode.MULTIRUN
         _prepare("hydra.sweep.dir", config.hydra.sweep.dir)

@@ -106,7 +106,7 @@ class Run:
             found = Input(path, files)
             self._inputs[key] = found, self._hasher.submit(found.digest)
             found.keep(key, self.directory, travels and not key.startswith(("model.", "data.")))
-            if found.copy in _MODEL_FILES:
+            if found.copy in (*_MODEL_FILES, "recorded.circle", "huffman.circle"):
                 raise UserError(f"The run would overwrite {path}. Choose another hydra.run.dir.")
             if self.on_input:
                 self.on_input(key, path, self._inputs[key][1].result())

@@ -1,12 +1,11 @@
 """Orders the stages of a config by what they need and make, and runs them."""
 
-import heapq
 import inspect
 import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from graphlib import CycleError, TopologicalSorter
+from graphlib import CycleError
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from pipeline.config import CacheConfig, schema
 from pipeline.engine.workers import use_threads
 from pipeline.errors import UserError, suggestion
 from pipeline.files import sha256
+from pipeline.ordering import stable_order
 from pipeline.run import Key, Run, log
 from pipeline.stage import Stage, config_error, literal, make_stage, unknown_key
 
@@ -101,19 +101,10 @@ def order(stages: Mapping[str, Stage]) -> list[str]:
         chain += [name for name in making if name in needing]
         for name in needing:
             before[name].add(chain[chain.index(name) - 1] if name in chain else chain[-1])
-    sorter, names = TopologicalSorter(before), list(stages)
     try:
-        sorter.prepare()
+        return stable_order(before)
     except CycleError as error:
         raise UserError(f"The stages form a cycle: {' -> '.join(error.args[1])}.") from None
-    ready: list[int] = []
-    ordered = []
-    while sorter.is_active():
-        for name in sorter.get_ready():
-            heapq.heappush(ready, names.index(name))
-        ordered.append(names[heapq.heappop(ready)])
-        sorter.done(ordered[-1])
-    return ordered
 
 
 def execute(config: DictConfig, directory: Path) -> Run:

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from pipeline.formats.datasets.inputs import Inputs
+from pipeline.formats.datasets.memory import open_memory
+from pipeline.formats.datasets.source import samples_of
 from pipeline.formats.reader import parse_model
 from pipeline.formats.writer import serialize, write_model
 from pipeline.graph import DType, Format, Graph, Model, Tensor, constant
@@ -110,6 +113,11 @@ def classifier(folder, **options):
     x = net.pool(net.add("ADD", [x, y], x.shape, name="sum"), name="pool")
     x = net.dense(net.reshape(x, [1, 128]), 10, name="logits")
     return net.save(folder, net.softmax(x, name="scores"), **options)
+
+
+def from_arrays(arrays, model, labels=None):
+    inputs = Inputs(model)
+    return samples_of(open_memory(arrays, labels, inputs, "The data"), inputs)
 
 
 def codes(model):

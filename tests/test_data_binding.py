@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from data_sets import taking
+from nets import from_arrays
 
 from pipeline.errors import UserError
-from pipeline.formats.datasets import from_arrays
 from pipeline.graph import Model, Signature
 
 

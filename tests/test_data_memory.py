@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from data_sets import column, labels, load, loading, ramp, taking
-from nets import classifier
+from nets import classifier, from_arrays
 
 from pipeline.config.data import DataFormat
 from pipeline.errors import UserError
-from pipeline.formats.datasets import from_arrays, memory, offering
+from pipeline.formats.datasets import memory
 from pipeline.graph import DType
 
 ONE, PAIR = taking(a=(1, 4)), taking(a=(1, 4), b=(1, 4))
@@ -56,13 +56,6 @@ def test_the_digest_follows_values_and_labels():
 def test_unfit_objects_are_refused(given, given_labels, message):
     with pytest.raises(UserError, match=message):
         from_arrays(given, PAIR, given_labels)
-
-
-def test_offered_arrays_feed_a_run(tmp_path, run):
-    model, data = classifier(tmp_path)
-    with offering(np.load(tmp_path / "net.npz")["x0"]) as name:
-        offered = run(model, f"data.path={name}", "experiment=fast")
-    assert offered.path.read_bytes() == run(model, data, "experiment=fast").path.read_bytes()
 
 
 SCRIPT = """

@@ -6,7 +6,7 @@ import pytest
 from sweeps import FAULTY, rows_of, write_stage
 
 from pipeline.report.figures import costs_that_vary, front
-from pipeline.sweep_table import Job, Table
+from pipeline.sweeps.table import Job, Table
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="jobs are forked on Linux only")
 CALLBACK = """

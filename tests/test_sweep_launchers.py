@@ -119,6 +119,7 @@ def isolated(tmp_path):
         environment = {
             **{key: value for key, value in os.environ.items() if not key.startswith("RAY_")},
             "PYTHONPATH": str(ROOT),
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # uv would need a network for each worker.
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Also on Linux: the node is 127.0.0.1.
             "RAY_TMPDIR": short,

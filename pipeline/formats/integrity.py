@@ -1,6 +1,5 @@
 """Checks that a parsed model is whole, so that a damaged one never reaches LiteRT."""
 
-import heapq
 from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import TypeVar
@@ -10,6 +9,7 @@ from pipeline.formats import limits
 from pipeline.formats.operators import operator_fault
 from pipeline.formats.sparsity import positions
 from pipeline.graph import Graph, Model, Operator, Tensor
+from pipeline.ordering import stable_order
 
 Item = TypeVar("Item")
 
@@ -113,20 +113,9 @@ def _in_order(graph: Graph) -> Graph:
 
 def _sorted(graph: Graph) -> Graph:
     """As near to the file's order as can be, since that is the order of side effects."""
-    ops = graph.operators
-    maker = {t: at for at, op in enumerate(ops) for t in op.outputs if not t.is_variable}
-    sorter = TopologicalSorter(
-        {at: [maker[t] for t in op.sources if t in maker] for at, op in enumerate(ops)}
-    )
+    maker = {t: op for t, op in graph.producer.items() if not t.is_variable}
+    before = {op: [maker[t] for t in op.sources if t in maker] for op in graph.operators}
     try:
-        sorter.prepare()
+        return graph.with_operators(stable_order(before))
     except CycleError as error:
-        raise corrupt(f"the graph has a cycle: {some(ops[i] for i in error.args[1])}") from error
-    ready: list[int] = []
-    order = []
-    while sorter.is_active():
-        for at in sorter.get_ready():
-            heapq.heappush(ready, at)
-        order.append(heapq.heappop(ready))
-        sorter.done(order[-1])
-    return graph.with_operators(ops[at] for at in order)
+        raise corrupt(f"the graph has a cycle: {some(error.args[1])}") from error

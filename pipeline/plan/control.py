@@ -18,7 +18,7 @@ def initializers(model: Model) -> set[Graph]:
     return {called(model, op, "init") for op in model.operators if op.code == "CALL_ONCE"}
 
 
-def steering(model: Model) -> set[Operator]:
+def conditions(model: Model) -> set[Operator]:
     """Initializers, loop conditions and loop counters: a counter that saturates never ends."""
     found = {op for graph in initializers(model) for op in graph.operators}
     for loop in model.operators:

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.errors import UserError, some
 from pipeline.graph import Array, DType, Graph, Operator, Range, Tensor
 from pipeline.plan.arithmetic import exact_channels, round_constant
-from pipeline.plan.control import CARRIERS, MEASURERS, steering
+from pipeline.plan.control import CARRIERS, MEASURERS, conditions
 from pipeline.plan.plan import Plan, Value
 from pipeline.plan.weights import FLT_MAX, require_finite
 from pipeline.targets import FLOAT, Granularity, Precision, Rule, Tie
@@ -28,9 +28,9 @@ SHORTEST_SCALED_ROW = 64
 def fill(recipe: "Recipe", layers: Mapping[str, Precision]) -> Plan:
     peaks = recipe.limits(recipe.scheme.default.dtype).peaks
     plan = Plan(recipe.model, recipe.scheme, recipe.ranges, peaks)
-    steers = steering(recipe.model)
+    deciding = conditions(recipe.model)
     for op in recipe.model.operators:
-        wanted = FLOAT if op in steers else layers.get(op.layer, recipe.scheme.default)
+        wanted = FLOAT if op in deciding else layers.get(op.layer, recipe.scheme.default)
         plan.precisions[op] = recipe.nearest(op, wanted)
     if not recipe.scheme.allow_float and (left := _holding_floats(plan)):
         raise UserError(
@@ -55,8 +55,8 @@ def _holding_floats(plan: Plan) -> list[Operator]:
 
 def floating(plan: Plan) -> list[Operator]:
     """The operators that compute in float32, less those that only steer or hand values on."""
-    steers = steering(plan.model)
-    return [op for op in _holding_floats(plan) if op.code not in CARRIERS and op not in steers]
+    deciding = conditions(plan.model)
+    return [op for op in _holding_floats(plan) if op.code not in CARRIERS and op not in deciding]
 
 
 def pads_with_lowest(op: Operator) -> bool:

@@ -3,7 +3,7 @@
 from pipeline.report.charts import trade_off
 from pipeline.report.figures import FIGURES
 from pipeline.report.page import write_page
-from pipeline.sweep_table import Row, Table
+from pipeline.sweeps.table import Row, Table
 
 
 def write_sweep_report(table: Table) -> None:

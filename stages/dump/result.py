@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -39,6 +40,8 @@ _WRITERS = {
     "c_array": "c_array",
     "report": "report",
 }
+# Past this many characters, the summary counts operators instead of naming them.
+_LONGEST_LIST = 200
 
 
 def _writer(name: str) -> ModuleType:
@@ -106,7 +109,9 @@ def integer_model(run: Run, recipe: Recipe, layers: Layers) -> Model:
         run.note(f"{names} run wide: they join an output from parts of very different range.")
     if left := floating(plan):
         run.record["float_operators"] = list(map(repr, left))
-        run.note(f"{len(left)} of the operators stay float32: {some(left, 4)}.")
+        counts = [f"{count} {kind}" for kind, count in Counter(op.label for op in left).items()]
+        listed = some(left if len(repr(left)) <= _LONGEST_LIST else counts)
+        run.note(f"{len(left)} of the operators stay float32: {listed}.")
     return result
 
 

@@ -1,10 +1,9 @@
 """Samples that no file holds: arrays in memory, those of a Python function, and noise."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -18,20 +17,6 @@ from pipeline.graph import Array
 
 # Past these an iterator is taken to be endless, unless the number of samples is given.
 MOST_SAMPLES, MOST_BYTES = 100_000, 8 << 30
-
-OFFERED: dict[str, tuple[Any, Any]] = {}
-_numbers = count()
-
-
-@contextmanager
-def offering(arrays: Any, labels: Any = None) -> Iterator[str]:
-    """A value for `data.path` that stands for these arrays, in this process and this block."""
-    name = f"memory-{next(_numbers)}"
-    OFFERED[name] = arrays, labels
-    try:
-        yield name
-    finally:
-        del OFFERED[name]
 
 
 def open_memory(

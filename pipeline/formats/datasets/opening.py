@@ -9,7 +9,6 @@ from pipeline.formats.datasets import detect
 from pipeline.formats.datasets.function import open_function
 from pipeline.formats.datasets.inputs import Inputs
 from pipeline.formats.datasets.labels import folder_labels, read_table
-from pipeline.formats.datasets.memory import OFFERED, open_memory
 from pipeline.formats.datasets.numpy_files import open_npy, open_npz
 from pipeline.formats.datasets.numpy_folder import open_numpy_folder
 from pipeline.formats.datasets.paths import files_in
@@ -34,9 +33,7 @@ def open_source(request: Request, inputs: Inputs) -> tuple[Source, DataFormat]:
     """The samples as they are stored, and the format that they were found in."""
     text, kind = request.path, request.format
     path, guess = Path(text).expanduser(), kind is DataFormat.auto
-    if text in OFFERED:
-        source, kind = open_memory(*OFFERED[text], inputs, request.key), DataFormat.callable
-    elif kind is DataFormat.callable or (guess and detect.names_function(text)):
+    if kind is DataFormat.callable or (guess and detect.names_function(text)):
         source, kind = open_function(text, inputs, request.most), DataFormat.callable
     elif not text or not path.exists():
         raise UserError(f"{request.key}: there is no file or folder {text!r}.")

@@ -11,9 +11,9 @@ from omegaconf import DictConfig, OmegaConf
 from pipeline.compose import as_typed
 from pipeline.errors import UserError
 from pipeline.report.sweep import write_sweep_report
-from pipeline.sweep_launcher import Supervisor
-from pipeline.sweep_table import Table
-from pipeline.sweep_threads import fit_launcher
+from pipeline.sweeps.launcher import Supervisor
+from pipeline.sweeps.table import Table
+from pipeline.sweeps.threads import fit_launcher
 from pipeline.task import SweepTask
 
 

@@ -17,8 +17,8 @@ from omegaconf import DictConfig
 
 from pipeline.compose import CONFIG_FAULTS, explain
 from pipeline.errors import UserError
-from pipeline.sweep_table import Job
-from pipeline.sweep_threads import launcher_name, threads_for_each
+from pipeline.sweeps.table import Job
+from pipeline.sweeps.threads import launcher_name, threads_for_each
 from pipeline.task import WORST, SweepTask, record_failure
 
 Batch = Sequence[Sequence[str]]

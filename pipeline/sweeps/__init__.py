@@ -1,0 +1,1 @@
+"""`-m`: the jobs of a sweep, their launcher and their table."""
