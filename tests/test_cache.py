@@ -22,6 +22,7 @@ from pipeline.runner import execute, resolve, stages_of
 
 VALUES = {"rows": np.arange(1000, dtype=np.float32), "count": np.array(3)}
 SEARCH = "solver=bisection", "solver.side=front", "dump.report=false"
+SEARCHED = "quantize", "solver"
 
 
 def cache_in(folder, **options):
@@ -53,6 +54,7 @@ def test_it_lives_in_the_users_cache_folder_and_can_be_switched_off(run, tmp_pat
 @pytest.mark.parametrize("target", ["circle", "litert"])
 def test_a_hit_gives_the_bytes_of_a_miss(run, tmp_path, solver, target):
     overrides = *classifier(tmp_path), f"solver={solver}", f"target={target}"
+    overrides += ("solver.qerror_ratio=0.5",) * (solver == "sensitivity")
     off, miss, hit = run(*overrides, "cache.enabled=false"), run(*overrides), run(*overrides)
     assert hit.result["cache"]["hits"] > 0 == hit.result["cache"]["misses"]
     assert figures(off.directory) == figures(miss.directory) == figures(hit.directory)
@@ -201,7 +203,9 @@ OTHER_VALUES = {
     "quantize.input_type": ["uint8"],
     "quantize.output_type": ["int16"],
     "quantize.then": [["ConvertToFakeQuantizedModel"]],
-    "solver.levels": [[16]],
+    "solver.levels": [[16], [8, 16], [4, 8, 32]],
+    "solver.max_bytes": [2600, 3000, 4000],
+    "solver.max_activation_bytes": [200, 300],
     "dump.visq": [["MSE"]],
     # Files count by their content, which has its own tests.
     **dict.fromkeys(("data.path", "data.validation_path", "quantize.quant_config"), ()),
@@ -236,14 +240,21 @@ def other_values(key, kind, value):
     return None
 
 
-def test_every_config_key_that_changes_a_result_changes_the_key(tmp_path):
+@pytest.mark.parametrize("solver", ["bisection", "sensitivity"])
+def test_every_config_key_that_changes_a_result_changes_the_key(tmp_path, monkeypatch, solver):
     """After one run has filled the cache, a change of any key gives what it gives without one."""
     net = Net()
     x = net.pool(net.conv(net.input(1, 4, 4, 2), 4, name="first"))
     overrides = net.save(tmp_path, net.dense(net.reshape(x, [1, 16]), 3), count=12)
+    overrides += (*SEARCH, "calibrate=percentile", "threads=1")
+    # The groups before the solver reach both solvers' keys in the same way.
+    everything = solver == "bisection"
     base = compose_config(
-        [*overrides, *SEARCH, "target=circle", "calibrate=percentile", "threads=1"]
+        [*overrides, "target=circle"]
+        if everything
+        else [*overrides[:2], "solver=sensitivity", "refine=none", "dump.report=false"]
     )
+    monkeypatch.setattr("stages.solve.sensitivity.DEFAULT_SQNR_DB", 46.0)  # So that it searches.
 
     def outcome(changes):
         config = deepcopy(base)
@@ -260,7 +271,7 @@ def test_every_config_key_that_changes_a_result_changes_the_key(tmp_path):
         hints = typing.get_type_hints(type(stage))
         for name in [field.name for field in dataclasses.fields(stage)]:
             key = f"{group}.{name}"
-            if name in ("_target_", "enabled"):
+            if name in ("_target_", "enabled") or not (everything or group in SEARCHED):
                 continue
             values = other_values(key, hints[name], getattr(stage, name))
             if values is None and OmegaConf.is_interpolation(base[group], name):
@@ -274,7 +285,12 @@ def test_every_config_key_that_changes_a_result_changes_the_key(tmp_path):
                 if cached != first and isinstance(cached, dict):
                     effective.add(key)
     assert unlisted == [], "Give these keys a line in OTHER_VALUES."
-    assert effective >= {"data.seed", "calibrate.mode", "quantize.granularity", "solver.side"}
+    assert first["solver"]["steps"]
+    assert effective >= (
+        {"data.seed", "calibrate.mode", "quantize.granularity", "solver.side"}
+        if everything
+        else {"solver.qerror_ratio", "solver.max_wide_share", "solver.max_bytes", "solver.levels"}
+    )
 
 
 def test_a_layer_config_counts_by_its_content(run, tmp_path):

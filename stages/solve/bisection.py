@@ -2,16 +2,20 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
+from pipeline.cache import Arrays
 from pipeline.config import Side
 from pipeline.engine.layer_errors import layer_errors
 from pipeline.errors import UserError
 from pipeline.graph import Graph, Operator
 from pipeline.plan.recipe import Layers
-from pipeline.targets import Target
+from pipeline.targets import Precision, Target
 from stages.solve.goal import ErrorRatio, Goal
 from stages.solve.search import Search
 from stages.solve.solver import Solver
@@ -71,12 +75,35 @@ class Bisection(Solver):
             if not any(t.name in (self.visq or ()) for t in search.recipe.model.activations):
                 raise UserError(f"solver.visq_file {self.visq_file} names no layer of this model.")
         search.begin()
-        narrow, wide = search.uniform(search.narrow), search.uniform(search.wide)
+        low, high = search.narrow, search.wide
+        if self.max_bytes is not None and search.over_budget(search.uniform(low)):
+            low, high = next(iter(search.levels.values())), low
+        narrow, wide = search.uniform(low), search.uniform(high)
+        search.require_room(narrow)
         if search.goal:
             if search.meets(narrow):
                 return narrow
-            if not search.meets(wide):
+            if search.meets(wide):
+                found = self.bisect(search, narrow, high, search.meets, widest=False)
+                found = wide if found is None else found
+                if not search.over_budget(found):
+                    return found
+            elif not search.over_budget(wide):
                 return search.settle(wide)
+        found = self.bisect(search, narrow, high, lambda x: not search.over_budget(x), widest=True)
+        found = narrow if found is None else found
+        return search.settle(found) if search.goal else found
+
+    def bisect(
+        self,
+        search: Search,
+        narrow: Layers,
+        wide: Precision,
+        passes: Callable[[Layers], bool],
+        *,
+        widest: bool,
+    ) -> Layers | None:
+        """The cut that passes with the most wide layers, or with the fewest."""
         model = search.recipe.model
         depth, deepest = depths(model.main)
         for op in reversed(model.operators):  # The layers of a body lie as deep as its caller.
@@ -84,22 +111,17 @@ class Bisection(Solver):
                 depth |= dict.fromkeys(model.graphs[index].operators, depth[op])
         front = self.in_front(search, depth, deepest)
         search.record["side"] = "front" if front else "back"
-        best = wide if search.goal else narrow
+        best = None
         low, high, tried = 0, deepest, set()
         while (cut := (low + high) // 2) not in tried:
             tried.add(cut)
-            side = (op.layer for op, d in depth.items() if (d <= cut if front else d >= cut))
-            layers = {**narrow, **search.choice(dict.fromkeys(side, search.wide))}
+            side = {op.layer: wide for op, d in depth.items() if (d <= cut if front else d >= cut)}
+            layers = {name: p for name, p in narrow.items() if name not in side}
+            layers |= search.choice(side)
             search.step(layers)
-            # A goal asks for the narrowest choice that passes, and a budget for the widest.
-            passes = (
-                search.meets(layers)
-                if search.goal
-                else not search.budget.broken(search.build(layers))
-            )
-            if passes:
+            if passed := passes(layers):
                 best, search.record["cut"] = layers, cut
-            fewer = passes == bool(search.goal)
+            fewer = passed != widest
             low, high = (low, cut) if fewer == front else (cut, high)
         return best
 
@@ -114,7 +136,14 @@ class Bisection(Solver):
         return halves[0] > halves[1]
 
     def errors_by_name(self, search: Search) -> dict[str, float]:
-        quantized = search.build(search.uniform(search.narrow))
-        samples = search.bench.scorer.samples.spread(SIDE_SAMPLES)
-        found = layer_errors(search.recipe.model, quantized, samples)
-        return {error.tensor.name: float(error.tae.mean()) for error in found}
+        def measure() -> Arrays:
+            quantized = search.build(search.uniform(search.narrow))
+            samples = search.bench.scorer.samples.spread(SIDE_SAMPLES)
+            found = layer_errors(search.recipe.model, quantized, samples)
+            return {
+                "names": np.array([error.tensor.name for error in found], str),
+                "errors": np.array([error.tae.mean() for error in found]),
+            }
+
+        kept = search.run.memo(measure, "layer totals", shared=True)
+        return dict(zip(kept["names"].tolist(), kept["errors"].tolist(), strict=True))

@@ -1,5 +1,6 @@
 """Bounds on what a model may cost."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pipeline.formats.writer import file_size
@@ -13,8 +14,12 @@ class Budget:
     max_bytes: int | None = None
     max_activation_bytes: int | None = None
 
+    @property
+    def limits(self) -> dict[str, float]:
+        return {key: limit for key, limit in vars(self).items() if limit is not None}
+
     def __bool__(self) -> bool:
-        return any(limit is not None for limit in vars(self).values())
+        return bool(self.limits)
 
     def spent(self, model: Model) -> dict[str, float]:
         """What the model takes of each budget that is set."""
@@ -26,11 +31,11 @@ class Budget:
             "max_bytes": 0 if self.max_bytes is None else file_size(model),
             "max_activation_bytes": cost.activation_bytes,
         }
-        return {key: spent for key, spent in found.items() if getattr(self, key) is not None}
+        return {key: found[key] for key in self.limits}
 
-    def broken(self, model: Model) -> list[str]:
+    def broken(self, spent: Mapping[str, float]) -> list[str]:
         return [
-            f"{spent:.10g} for solver.{key}={getattr(self, key)}"
-            for key, spent in self.spent(model).items()
-            if spent > getattr(self, key)
+            f"{spent[key]:.10g} for solver.{key}={limit}"
+            for key, limit in self.limits.items()
+            if spent[key] > limit
         ]

@@ -13,7 +13,6 @@ from stages.solve.search import Search
 # The rungs that every search measures: they span the front, and bracket the goal.
 _LANDMARKS = (0, 6, 14, 26, 44, 72, TOP)
 # Cheaper choices are tried this many rungs down, within this work (see Probe.work) and number.
-
 _REACH, _WORK, _MOST_TRIALS = 14, 6e11, 64
 # Each look at the held-back samples makes them a little less unseen.
 _MOST_WITH_HELD_BACK = 3

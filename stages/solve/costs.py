@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -16,8 +17,10 @@ from pipeline.targets import Precision
 # Of one multiply-accumulate, by the width of the activations.
 _MAC = {8: 1.0, 16: 4.0, 32: 8.0}
 # Of moving one byte of activations or weights.
-
 _BYTE = 1.0
+_BIAS_BITS = {8: 32, 16: 64, 32: 32}
+# For a level that a table leaves out: the level that stands in for it, and a factor.
+_STAND_INS = {4: (8, 1.0), 32: (16, 2.0)}
 DEFAULT_ROW, CONVERSION_ROW = "DEFAULT", "QUANTIZE"
 
 
@@ -26,11 +29,8 @@ def constant_bytes(op: Operator, precision: Precision) -> int:
     constants = [tensor.size for tensor in op.sources if tensor.is_constant and tensor.is_float]
     weights = op.sources[1].size if op.macs and op.sources[1].is_constant else 0
     rest = sum(constants) - weights
-    width = (
-        min(4 * precision.dtype.bits, 32 if precision.dtype.bits == 32 else 64)
-        if weights
-        else precision.dtype.bits
-    )
+    # The rest of a layer is its bias, which has the accumulator's width.
+    width = _BIAS_BITS[precision.dtype.bits] if weights else precision.dtype.bits
     return (weights * precision.weights.bits + rest * width) // 8
 
 
@@ -57,11 +57,13 @@ class MeasuredCosts(Costs):
     @staticmethod
     def read(path: Path) -> "MeasuredCosts":
         try:
-            content = yaml.safe_load(path.read_bytes())
-            rows = {
-                str(code).strip().upper(): {level_named(k): float(v) for k, v in row.items()}
-                for code, row in content.items()
-            }
+            # As nodes, since loading would keep only the last of a repeated key.
+            root: Any = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+            entries = [
+                (code.value.strip().upper(), level_named(level.value), float(cost.value))
+                for code, row in root.value
+                for level, cost in row.value
+            ]
         except OSError as error:
             raise UserError(f"Cannot read solver.cost_table {path}: {error.strerror}.") from error
         except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
@@ -69,19 +71,25 @@ class MeasuredCosts(Costs):
                 f"{path} must map operator types to their costs by level, such as "
                 f"'CONV_2D: {{8: 1.0, 16: 3.5}}' ({type(error).__name__}: {error})."
             ) from error
-        for code, row in rows.items():
+        rows: dict[str, dict[int, float]] = {}
+        for code, level, cost in entries:
             if code not in (DEFAULT_ROW, *operator_codes()):
                 raise UserError(
                     f"{path}: {code} is no operator type.{suggestion(code, operator_codes())}"
                 )
-            if not all(0 <= cost < math.inf for cost in row.values()):
+            if not 0 <= cost < math.inf:
                 raise UserError(f"{path}: the costs of {code} must be 0 or more.")
+            if level in rows.setdefault(code, {}):
+                raise UserError(f"{path} gives {code} at level {level} twice. Keep one.")
+            rows[code][level] = cost
         return MeasuredCosts(path, rows)
 
     def look_up(self, code: str, level: int) -> float:
         for row in (self.rows.get(code, {}), self.rows.get(DEFAULT_ROW, {})):
             if level in row:
                 return row[level]
+            if level in _STAND_INS and _STAND_INS[level][0] in row:
+                return row[_STAND_INS[level][0]] * _STAND_INS[level][1]
         raise UserError(
             f"{self.path} has no cost for {code} at level {level}. Add it, or a 'default' row."
         )

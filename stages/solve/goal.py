@@ -1,5 +1,6 @@
 """What a solver must reach, and how a score is held to it."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -12,7 +13,6 @@ from pipeline.graph import Array
 
 DEFAULT_SQNR_DB = 20.0
 # In standard errors. A choice must also pass on the many more calibration samples.
-
 MARGIN = 0.5
 ERROR_KEYS = ("qerror_ratio", "max_error", "min_sqnr_db", "max_top1_drop", "max_metric_drop")
 BUDGET_KEYS = ("max_wide_share", "max_bytes", "max_activation_bytes")
@@ -36,20 +36,23 @@ class Goal(ABC):
     def figure(self, score: Score, baselines: "Baselines") -> str:
         """The score in this goal's terms."""
 
+    @abstractmethod
+    def reached(self, score: Score, baselines: "Baselines") -> float:
+        """A round value of the key that the score meets."""
+
     def met(self, score: Score, baselines: "Baselines", margin: Array | float = 0) -> bool:
         return bool(np.all(self.excess(score, baselines).mean(0) + margin <= 0))
 
     def margin(self, score: Score, baselines: "Baselines") -> Array:
-        """By condition, a share of the mean's standard error.
-
-        It takes at most half of the room that the widest model leaves: widening cannot remove the
-        spread of an error that the widest model has too.
-        """
+        """By condition, a share of the mean's standard error."""
         excess = self.excess(score, baselines)
-        error = excess.std(0) / np.sqrt(max(len(excess) - 1, 1))
-        room = -self.excess(baselines.widest, baselines).mean(0)
-        margin: Array = np.clip(room / 2, 0, MARGIN * error)
+        margin: Array = MARGIN * excess.std(0) / np.sqrt(max(len(excess) - 1, 1))
         return margin
+
+    def largest_margin(self, baselines: "Baselines") -> Array:
+        """Half of the room that the widest model leaves: widening cannot remove its spread."""
+        half: Array = np.maximum(-self.excess(baselines.widest, baselines).mean(0) / 2, 0)
+        return half
 
 
 class Baselines(ABC):
@@ -74,12 +77,19 @@ def _errors(score: Score) -> Array:
     return errors
 
 
+def _rounded_up(value: float) -> float:
+    return float(f"{max(value, 0) * 1.005:.3g}")
+
+
 class MaxError(Goal):
     def excess(self, score: Score, baselines: Baselines) -> Array:
         return _errors(score) - self.value
 
     def figure(self, score: Score, baselines: Baselines) -> str:
         return f"an MAE of {score.mae:.4g}"
+
+    def reached(self, score: Score, baselines: Baselines) -> float:
+        return _rounded_up(score.mae)
 
 
 class ErrorRatio(Goal):
@@ -96,6 +106,10 @@ class ErrorRatio(Goal):
         ends = f"narrow {baselines.narrow.mae:.4g}, wide {baselines.wide.mae:.4g}"
         return f"an MAE of {score.mae:.4g} ({ends})"
 
+    def reached(self, score: Score, baselines: Baselines) -> float:
+        narrow, wide = baselines.narrow.mae, baselines.wide.mae
+        return min(_rounded_up((score.mae - wide) / (narrow - wide)), 1) if wide < narrow else 1
+
 
 class MinSqnr(Goal):
     def excess(self, score: Score, baselines: Baselines) -> Array:
@@ -105,6 +119,9 @@ class MinSqnr(Goal):
 
     def figure(self, score: Score, baselines: Baselines) -> str:
         return f"{score.worst_sqnr_db:.1f} dB on the worst output"
+
+    def reached(self, score: Score, baselines: Baselines) -> float:
+        return math.floor(10 * score.worst_sqnr_db) / 10
 
 
 class Drop(Goal):
@@ -122,6 +139,9 @@ class Drop(Goal):
     def figure(self, score: Score, baselines: Baselines) -> str:
         before, after = score.hits.mean(0)
         return f"a drop of {before - after:.4g} (from {before:.4g})"
+
+    def reached(self, score: Score, baselines: Baselines) -> float:
+        return _rounded_up(-np.diff(score.hits.mean(0)).item())
 
 
 _KINDS = dict(zip(ERROR_KEYS, (ErrorRatio, MaxError, MinSqnr, Drop, Drop), strict=True))

@@ -63,20 +63,20 @@ class Ladder:
     def _within_budget(self, height: int, variant: int) -> Array | None:
         """The program only estimates sizes. Where the model comes out larger, ask for less."""
         search, program = self.search, self.program
-        limits = {key: limit for key, limit in vars(search.budget).items() if limit is not None}
+        limits = search.budget.limits
         if height == 0 or (height == TOP and not limits):
             return self.lowest if height == 0 else self.highest
         rows = {key: program.budget_rows(key) for key in limits}
         room = dict(limits)
         if "max_bytes" in limits:
-            least = search.budget.spent(search.build(program.layers(self.lowest)))["max_bytes"]
+            least = search.spent(program.layers(self.lowest))["max_bytes"]
             room["max_bytes"] += value_of(rows["max_bytes"][0], self.lowest) - least
         for attempt in range(_BUDGET_TRIES):
             bounds = [(row, room[key]) for key in limits for row in rows[key]]
             found = self._solve(height, variant, bounds)
             if found is None:
                 break
-            spent = search.budget.spent(search.build(program.layers(found)))
+            spent = search.spent(program.layers(found))
             over = {key: spent[key] - limit for key, limit in limits.items() if spent[key] > limit}
             if not over:
                 return found

@@ -1,7 +1,7 @@
 """What a solver works with: it proposes precisions, and the search builds and scores them."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from pipeline.engine.score import Metric, Score, Scorer
 from pipeline.engine.session import Session
 from pipeline.errors import UserError
 from pipeline.formats.samples import Data, Samples
-from pipeline.graph import Array, Model
+from pipeline.graph import Model
 from pipeline.graph.cost import cost_of
 from pipeline.plan.fill import touches_float
 from pipeline.plan.levels import at_level, level_of
@@ -18,6 +18,7 @@ from pipeline.plan.recipe import Layers, Recipe
 from pipeline.run import Run
 from pipeline.targets import FLOAT, Precision
 from stages.solve.budget import Budget
+from stages.solve.failure import out_of_reach
 from stages.solve.goal import Baselines, Goal
 from stages.solve.hooks import Hook
 
@@ -33,7 +34,7 @@ class Bench(Baselines):
         self.scores: dict[object, Score] = {}
 
     def score(self, layers: Layers) -> Score:
-        search, key = self.search, repr(sorted(layers.items()))
+        search, key = self.search, self.search.key(layers)
         if key not in self.scores:
 
             def measure() -> Any:
@@ -78,12 +79,16 @@ class Search:
         self.run, self.source, self.recipe, self.data = run, source, recipe, data
         self.goal, self.budget, self.metric, self.hooks = goal, budget, metric, hooks
         scheme = recipe.scheme
+        levels = [level for level in levels if level < 32 or scheme.allow_float]
+        if not levels:
+            raise UserError("solver.levels allows only float, and quantize.allow_float is false.")
         self.levels = {level: at_level(level, scheme.default, scheme.target) for level in levels}
         """The precisions to choose from, narrowest first."""
         start = min(level_of(scheme.default), 8)
         self.narrow = self.levels[next((n for n in levels if n >= start), levels[-1])]
         self.wide = self.levels.get(16) or self.levels[levels[-1]]
         self._build = lru_cache(2)(lambda items: recipe.build(dict(items)))
+        self._measured: dict[object, dict[str, float]] = {}
         self.allowed = cache(self._allowed)
         self.record: dict[str, Any] = run.record.setdefault("solver", {})
 
@@ -98,7 +103,7 @@ class Search:
     def _allowed(self, precision: Precision) -> set[str]:
         """The free layers that may have a precision, which must not make one float unasked."""
         recipe, layers = self.recipe, set(self.free)
-        if recipe.scheme.allow_float and 32 in self.levels:
+        if 32 in self.levels:
             return layers
         return layers - {
             op.layer
@@ -114,6 +119,10 @@ class Search:
     def uniform(self, precision: Precision) -> dict[str, Precision]:
         return self.choice(dict.fromkeys(self.free, precision))
 
+    @staticmethod
+    def key(layers: Layers) -> str:
+        return repr(sorted(layers.items()))
+
     def build(self, layers: Layers) -> Model:
         return self._build(tuple(layers.items()))
 
@@ -122,7 +131,10 @@ class Search:
         """The simulation on the calibration samples, which steers the search."""
         samples = self.data.calibration or self.data.validation
         if samples is None:
-            raise UserError("A search needs samples. Set data.path, or use solver=none.")
+            raise UserError(
+                "A solver needs samples to measure the error. Set data.path, or use solver=none "
+                "to quantize from the model's recorded ranges alone."
+            )
         return Bench(self, "search", samples, Session.simulating)
 
     @cached_property
@@ -138,8 +150,27 @@ class Search:
             return self.rehearsal
         return Bench(self, "kernels", self.rehearsal.scorer.samples, Session.of)
 
+    def _measure(self, layers: Layers, of: Callable[[Model], Any], *name: str) -> dict[str, float]:
+        """Some figures of a choice's model, which is built only if no cache has them."""
+        key = *name, self.key(layers)
+        if key not in self._measured:
+            found = self.run.memo(lambda: of(self.build(layers)), *key, shared=True)
+            self._measured[key] = {label: np.asarray(x).item() for label, x in found.items()}
+        return self._measured[key]
+
+    def spent(self, layers: Layers) -> dict[str, float]:
+        budget = self.budget
+        return self._measure(layers, budget.spent, "spent", *budget.limits) if budget else {}
+
     def over_budget(self, layers: Layers) -> list[str]:
-        return self.budget.broken(self.build(layers)) if self.budget else []
+        return self.budget.broken(self.spent(layers))
+
+    def require_room(self, narrowest: Layers) -> None:
+        if broken := self.over_budget(narrowest):
+            raise UserError(
+                f"The budget cannot be met. The narrowest model takes {' and '.join(broken)}. "
+                "Raise the budget to that."
+            )
 
     def begin(self) -> None:
         """Measure both ends of the search, and tell the hooks."""
@@ -161,44 +192,49 @@ class Search:
 
     def figures(self, layers: Layers) -> dict[str, float]:
         """A choice's error in the search, and its cost."""
-
-        def measure() -> Any:
-            return vars(cost_of(self.build(layers)))
-
-        cost = self.run.memo(measure, "cost", repr(sorted(layers.items())), shared=True)
+        cost = self._measure(layers, lambda model: vars(cost_of(model)), "cost")
         score = self.bench.score(layers)
-        found = {key: np.asarray(value).item() for key, value in cost.items()}
-        return {"mae": score.mae, "worst_output_sqnr_db": score.worst_sqnr_db, **found}
+        return {"mae": score.mae, "worst_output_sqnr_db": score.worst_sqnr_db, **cost}
 
-    def meets(self, layers: Layers, *, margin: bool = True, rehearsal: bool = False) -> bool:
-        """Whether a choice reaches the goal in the search, and then on the held-back samples."""
+    def meets(self, layers: Layers, *, rehearsal: bool = False) -> bool:
+        """Whether a choice reaches the goal in the search, and then on the held-back samples.
+
+        The kernels are slow, so they come last. A `rehearsal` leaves them out.
+        """
+        benches = [self.rehearsal] if rehearsal else [self.rehearsal, self.proof]
+        return self.shortfall(self.bench, layers) <= 0 and all(
+            self._clears_margin(bench, layers) for bench in benches
+        )
+
+    def _clears_margin(self, bench: Bench, layers: Layers) -> bool:
         assert self.goal is not None
-        held = self.rehearsal if rehearsal else self.proof
-        if not self.goal.met(self.bench.score(layers), self.bench):
-            return False
-        spare: Array | float = 0
-        if margin and self.data.validation is not None:
-            spare = self.goal.margin(self.rehearsal.score(layers), self.rehearsal)
-        return self.goal.met(held.score(layers), held, spare)
+        goal, score = self.goal, bench.score(layers)
+        if not goal.met(score, bench) or self.data.validation is None:
+            return goal.met(score, bench)
+        margin = goal.margin(self.rehearsal.score(layers), self.rehearsal)
+        return goal.met(score, bench, margin) or goal.met(
+            score, bench, np.minimum(margin, goal.largest_margin(self.rehearsal))
+        )
 
     def settle(self, *tried: Layers) -> Layers:
         """For a search that found nothing: a choice that lacks only the margin, or the failure."""
-        assert self.goal is not None
-        fitting = [layers for layers in tried if not self.over_budget(layers)] or tried
-        best = min(fitting, key=partial(self.shortfall, self.bench))
-        if self.meets(best, margin=False):
+
+        def distance(layers: Layers) -> tuple[float, float]:
+            short = self.shortfall(self.bench, layers)
+            return (short, 0) if short > 0 else (0, self.shortfall(self.rehearsal, layers))
+
+        best = min([x for x in tried if not self.over_budget(x)] or tried, key=distance)
+        worst = max(self.bench, self.proof, key=lambda bench: self.shortfall(bench, best))
+        if self.shortfall(worst, best) > 0:
+            raise out_of_reach(self, best, worst)
+        if not self.meets(best):
             self.run.note(
                 f"{self.goal} is met, but by less than the margin for "
                 f"{len(self.proof.scorer.samples)} held-back samples."
             )
-            return best
-        missed = self.proof if self.goal.met(self.bench.score(best), self.bench) else self.bench
-        raise UserError(
-            f"{self.goal} cannot be met{' within the budget' if self.budget else ''}. The best "
-            f"that can be reached is {self.goal.figure(missed.score(best), missed)}. Relax the "
-            "goal, allow more solver.levels, remove layer settings, or add calibration samples."
-        )
+        return best
 
     def shortfall(self, bench: Bench, layers: Layers) -> float:
+        """At most 0 where the goal is met."""
         assert self.goal is not None
         return float(self.goal.excess(bench.score(layers), bench).mean(0).max())

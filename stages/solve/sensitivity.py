@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from pipeline.errors import UserError
 from pipeline.plan.levels import level_of
 from pipeline.plan.recipe import Layers
 from pipeline.targets import Target
@@ -41,11 +40,15 @@ class Sensitivity(Solver):
     def solve(self, search: Search) -> Layers:
         if self.cost_table:
             search.run.reads("solver.cost_table", Path(self.cost_table).expanduser())
-        levels = list(search.levels)
-        if self.levels is None and self.max_bytes is None:
-            levels = [level for level in levels if level >= level_of(search.narrow)]
+        # A run goes below its default precision only for a budget, or for the levels it is given.
+        home = search.recipe.scheme.default
+        if self.levels:
+            home = search.levels[min(search.levels)]
+        elif search.budget:
+            home = search.narrow
+        levels = [n for n in search.levels if n >= level_of(home) or self.max_bytes is not None]
         search.begin()
-        start = search.uniform(search.levels[levels[0]] if self.levels else search.narrow)
+        start = search.uniform(home)
         tried: list[Layers] = [start]
         if search.goal and not search.over_budget(start) and search.meets(start):
             chosen: Layers = start
@@ -55,11 +58,7 @@ class Sensitivity(Solver):
         return chosen
 
     def search_levels(self, search: Search, levels: list[int], tried: list[Layers]) -> Layers:
-        least = search.uniform(search.levels[levels[0]])
-        if broken := search.over_budget(least):
-            raise UserError(
-                f"The budget cannot be met. The narrowest model takes {' and '.join(broken)}."
-            )
+        search.require_room(search.uniform(search.levels[levels[0]]))
         sources = measure_sources(search, levels)
         search.record["sensitivity"] = shares(sources)
         # Float is the last resort, unless the user listed it for a budget to spend.

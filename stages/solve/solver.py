@@ -5,13 +5,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 from hydra.utils import get_method
 
 from pipeline.config import SolverConfig
 from pipeline.engine.score import Metric, Score
 from pipeline.errors import UserError
 from pipeline.formats.samples import Data
-from pipeline.graph import Model
+from pipeline.graph import Array, Model
 from pipeline.plan.levels import allowed_levels
 from pipeline.plan.recipe import Layers, Recipe
 from pipeline.plan.solution import Solution
@@ -22,6 +23,23 @@ from stages.solve.budget import Budget
 from stages.solve.goal import ErrorRatio, Goal, goal_of
 from stages.solve.hooks import DumpingHook, Hook, ProgressHook
 from stages.solve.search import Search
+
+
+def _checked(name: str, metric: Metric) -> Metric:
+    def checked(outputs: list[Array], label: Array | None) -> float:
+        try:
+            # Copies, as the float outputs are kept.
+            value = float(np.asarray(metric([x.copy() for x in outputs], label)).item())
+        except Exception as error:
+            raise UserError(
+                f"solver.metric={name} failed ({type(error).__name__}: {error}). It gets a list of "
+                "one sample's outputs and its label or None, and must return one number."
+            ) from error
+        if not math.isfinite(value):
+            raise UserError(f"solver.metric={name} returned {value}. It must be finite.")
+        return value
+
+    return checked
 
 
 @dataclass
@@ -51,14 +69,14 @@ class Solver(SolverConfig, Stage):
 
     def task_metric(self) -> Metric | None:
         try:
-            return get_method(self.metric) if self.metric else None
+            return _checked(self.metric, get_method(self.metric)) if self.metric else None
         except (ImportError, ValueError) as error:
             raise UserError(f"solver.metric: {error}") from error
 
     def run(self, run: Run, model: Model, recipe: Recipe, data: Data) -> Artifacts:
         budget = Budget(self.max_wide_share, self.max_bytes, self.max_activation_bytes)
         goal = goal_of(self) or (None if budget else self.default_goal())
-        if recipe.widened and budget and budget.broken(recipe.build({})):
+        if recipe.widened and budget and budget.broken(budget.spent(recipe.build({}))):
             # The user's budget comes before refinement's wide operators.
             recipe = replace(recipe, widened=dict.fromkeys(recipe.widened, recipe.scheme.default))
             run.needs_key.parts.append("not widened")
@@ -85,7 +103,7 @@ class Solver(SolverConfig, Stage):
 
     def confirm(self, search: Search, layers: Layers, result: Model, score: Score | None) -> None:
         """Hold the model as it is written to the goal and the budget."""
-        if broken := search.budget.broken(result):
+        if broken := search.budget.broken(search.budget.spent(result)):
             raise UserError(
                 f"The model is over its budget: it takes {' and '.join(broken)}. "
                 "Raise the budget, or relax the error goal; solver=sensitivity searches within it."
