@@ -24,6 +24,7 @@ from pipeline.progress import track
 # Work is counted in multiply-accumulates, so that what a run tries depends on no clock. These are
 # the equivalents of moving an element, of running an operator or a piece, and of building one.
 _ELEMENT, _OPERATOR, _PIECE, _BUILD = 16, 20_000, 4_000_000, 20_000_000
+# The values at the cuts may take this much memory; more samples would hardly sharpen a figure.
 _KEPT_BYTES = 2**26
 _MOST_SAMPLES = 128
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from pipeline.graph import Graph, Model, Operator, Tensor
 from pipeline.graph.builder import Builder
+from pipeline.plan.masks import masked_spans
 
 
 def _behind(graph: Graph, tensor: Tensor) -> list[Tensor]:
@@ -27,22 +28,31 @@ def final_softmax(graph: Graph, output: Tensor) -> Operator | None:
     return op if op and op.code == "SOFTMAX" and op.sources[0] in graph.producer else None
 
 
+def _steered(graph: Graph) -> dict[Tensor, Tensor]:
+    """By output, the logits that stand in for it. Not those that a mask could swamp."""
+    ends = {
+        output: op.sources[0] for output in graph.outputs if (op := final_softmax(graph, output))
+    }
+    # With no range known, whatever has the form of a mask counts as one.
+    masked = masked_spans(Model((graph,)), dict.fromkeys(graph.activations, (0.0, 0.0)))
+    return {output: logits for output, logits in ends.items() if logits not in masked}
+
+
 def unsteered(graph: Graph) -> set[Tensor]:
     """The logits and what follows them. Their own rounding shows only in the real outputs."""
     return {
         tensor
-        for output in graph.outputs
-        if (op := final_softmax(graph, output))
-        for tensor in (*_behind(graph, output), *_behind(graph, op.sources[0]))
+        for output, logits in _steered(graph).items()
+        for tensor in (*_behind(graph, output), *_behind(graph, logits))
     }
 
 
 def steering(model: Model) -> Model:
     """A float model as one entry graph, with the same operators first."""
     graph, b, outputs = model.main, Builder(), []
+    steered = _steered(graph)
     for output in graph.outputs:
-        if op := final_softmax(graph, output):
-            logits = op.sources[0]
+        if logits := steered.get(output):
             output = b.map(
                 "SUB", logits, b.reduce("MEAN", logits, [len(logits.shape) - 1], keep=True)
             )

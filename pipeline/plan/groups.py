@@ -30,9 +30,8 @@ def groups_of(recipe: Recipe, precision: Precision) -> list[Group]:
     plan = recipe.uniform_plan(precision)
     graph = recipe.model.main
     forms = {t: plan.made[t] for t in graph.activations if plan.made[t].grid}
-    for (
-        op
-    ) in graph.operators:  # What float operators and float inputs give is rounded for its readers.
+    # What float operators and float inputs give is rounded for its readers.
+    for op in graph.operators:
         for value in plan.data(op).values() if op in plan.rules else ():
             if not value.tensor.is_constant:
                 forms.setdefault(value.tensor, value)
@@ -41,9 +40,7 @@ def groups_of(recipe: Recipe, precision: Precision) -> list[Group]:
         if op in plan.rules and plan.rules[op].tie and op.outputs[0] in forms:
             grid = forms[op.outputs[0]].grid
             tied = [t for t in (*op.sources, *op.outputs) if t in forms and forms[t].grid == grid]
-            first, *others = sorted({id(members[t]): members[t] for t in tied}.values(), key=len)[
-                ::-1
-            ]
+            *others, first = sorted({id(members[t]): members[t] for t in tied}.values(), key=len)
             for other in others:
                 first += other
                 members |= dict.fromkeys(other, first)

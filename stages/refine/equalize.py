@@ -7,14 +7,21 @@ channels. Growing a channel lowers its gain and may raise the range. The factors
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
 
 import numpy as np
 
+from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Operator, Tensor
+from pipeline.graph.operator import Activation
 from pipeline.plan.recipe import Recipe
+from pipeline.run import Run
 from pipeline.targets import Granularity, Precision
 from pipeline.targets.rule import LAYERS
-from stages.refine.channels import Channels
+from stages.refine.channels import Channels, by_tensor, measure_channels, with_channels
+from stages.refine.gate_budget import affordable_gates
+from stages.refine.gates import wanting_gates, with_gates
 from stages.refine.importance import gains, squares
 from stages.refine.scaling import holding, scaled_layer
 from stages.refine.wires import FIXED, Wires
@@ -23,7 +30,10 @@ from stages.refine.wires import FIXED, Wires
 NORM = 5
 # A channel's size in standard deviations, times what compensated rounding saves.
 SPREAD = 25
+# A round at most doubles or halves a factor, so this bounds the factors too.
 _ROUNDS = 24
+# Before a RELU6, only a channel that stays this many times under the 6 is scaled, and only so far.
+CLEARANCE = 1.5
 
 
 @dataclass(frozen=True)
@@ -37,17 +47,45 @@ class _Noise:
     power: int = 1
 
 
+def with_even_channels(run: Run, samples: Samples, recipe: Recipe, *, gates: bool) -> Recipe:
+    tensors = with_channels(recipe.model.main)
+    if not tensors:
+        return recipe
+    measure = partial(measure_channels, recipe.model, samples, tensors)
+    channels = by_tensor(tensors, run.memo(lambda: {"found": measure()}, "channels")["found"])
+    if wanting := wanting_gates(recipe, channels) if gates else []:
+        choose = partial(affordable_gates, recipe, wanting, samples)
+        chosen = run.memo(lambda: {"found": choose()}, "gates")["found"]
+        recipe, channels = with_gates(recipe, channels, list(compress(wanting, chosen)))
+    return equalize(recipe, channels)
+
+
 def equalize(recipe: Recipe, channels: Channels) -> Recipe:
-    wires = Wires(recipe.model, set(channels.extremes))
+    wires = Wires(recipe.model, set(channels.extremes), _rooms(recipe, channels))
     if not wires.ids:
         return recipe
-    factors = _factors(_noises(wires, channels, recipe.scheme.default), len(wires.parents))
+    factors = _factors(_noises(wires, channels, recipe.scheme.default), wires.ceilings())
     scales = wires.spread(factors)
     changes = {op: [_absorbed(op, scales)] for op in wires.absorbing}
     grown = {tensor: channels.extremes[tensor] * scale for tensor, scale in scales.items()}
     spans = {tensor: (float(ends.min()), float(ends.max())) for tensor, ends in grown.items()}
     ranges = replace(recipe.ranges, observed={**recipe.ranges.observed, **spans})
     return replace(recipe, model=recipe.model.replacing(changes), ranges=ranges)
+
+
+def _rooms(recipe: Recipe, channels: Channels) -> dict[Tensor, Array]:
+    """How far the channels of each fused RELU6 can grow while it acts as a RELU.
+
+    That holds only for inputs like the samples. So it is kept for weights with one scale for the
+    layer, which lose whole channels without it.
+    """
+    if recipe.scheme.default.granularity is Granularity.channel:
+        return {}
+    return {
+        tensor: 6 / (CLEARANCE * channels.extremes[tensor][1] + 1e-30)
+        for tensor, op in recipe.model.main.producer.items()
+        if op.activation is Activation.RELU6 and tensor in channels.extremes
+    }
 
 
 def _noises(wires: Wires, channels: Channels, precision: Precision) -> list[_Noise]:
@@ -58,11 +96,10 @@ def _noises(wires: Wires, channels: Channels, precision: Precision) -> list[_Noi
     noises = [_Noise(ids, sides[t], gain[t] * steps) for t, ids in wires.ids.items()]
     by_channel = precision.granularity is Granularity.channel
     for op in wires.absorbing:
-        source, result = (
-            op.sources[LAYERS[op.code].source if op.code in LAYERS else 0],
-            op.outputs[0],
-        )
-        if op.code not in LAYERS or source not in sizes or result not in sizes:
+        if op.code not in LAYERS:
+            continue
+        source, result = op.sources[LAYERS[op.code].source], op.outputs[0]
+        if source not in sizes or result not in sizes:
             continue
         power = squares(op, len(sizes[source]))
         if power.shape[0] * power.shape[2] != len(sizes[source]):
@@ -80,16 +117,17 @@ def _noises(wires: Wires, channels: Channels, precision: Precision) -> list[_Noi
     return noises
 
 
-def _factors(noises: list[_Noise], count: int) -> Array:
+def _factors(noises: list[_Noise], ceilings: Array) -> Array:
     """Each round moves every factor towards where its own derivative is zero."""
-    factors = np.ones(count)
+    factors = np.ones(len(ceilings))
     ids = np.concatenate([noise.ids for noise in noises])
     for _ in range(_ROUNDS):
         pulls = np.concatenate(
             [_pulls(n, factors[n.ids] ** n.power)[:: n.power] for n in noises], 1
         )
-        up, down = (np.bincount(ids, pull, count) + 1e-300 for pull in pulls)
+        up, down = (np.bincount(ids, pull, len(factors)) + 1e-300 for pull in pulls)
         factors *= np.clip((up / down) ** (1 / (NORM + 2)), 0.5, 2)
+        np.minimum(factors, ceilings, out=factors)
         factors[FIXED] = 1
     return factors
 

@@ -18,11 +18,12 @@ from stages.refine.fitting import Fitted, Method, corrected, fit_layers, layers_
 
 class Fits:
     def __init__(
-        self, run: Run, recipe: Recipe, samples: Samples, method: Method, seed: int
+        self, run: Run, recipe: Recipe, samples: Samples, method: Method, seed: int, label: str
     ) -> None:
+        """`label` tells the recipes of one run apart in the cache."""
         # A copy keeps this stage's cache key, for fits that a later stage asks for.
         self.run, self.recipe, self.samples = copy.copy(run), recipe, samples
-        self.method, self.seed = method, seed
+        self.method, self.seed, self.label = method, seed, label
         self.passes: dict[tuple[DType, Granularity], dict[Operator, Fitted]] = {}
 
     def fitted(self, op: Operator, precision: Precision) -> Fitted | None:
@@ -51,7 +52,7 @@ class Fits:
                 found = fit_layers(self.recipe, self.samples, precision, method, self.seed)
                 return {f"{index[x.op]} {k}": v for x in found for k, v in _arrays(x).items()}
 
-        kept = self.run.memo(compute, "fits", repr(precision))
+        kept = self.run.memo(compute, "fits", self.label, repr(precision))
         return {
             op: _from_arrays(op, self.recipe.nearest(op, precision).weights, kept, f"{i} ")
             for i, op in enumerate(layers)

@@ -22,9 +22,11 @@ from stages.refine.stream import Stream, affordable
 
 # A layer sees this many patches for each of its inputs, within these bounds.
 _ROWS_PER_INPUT, _FEWEST_ROWS, _MOST_ELEMENTS = 24, 4096, 2**23
-# Factoring a covariance of more inputs than this would take longer than all the rest.
-DEEPEST = 8192
-# How strongly few rows damp the rounding, and the fit to the layers before.
+# The inputs of a 3x3 convolution over 512 channels. The covariance of more takes gigabytes.
+DEEPEST = 4608
+# Sums of the squares of larger products overflow float32.
+_LARGEST = 1e14
+# How strongly few rows damp the rounding, and the fit to the layers before, which overfits sooner.
 _ROUNDING_DAMPING, _FIT_DAMPING = 0.2, 2.0
 
 
@@ -56,6 +58,10 @@ class _Job:
     """The inputs as the quantized layer gets them."""
     rounds: bool
 
+    @property
+    def elements(self) -> int:
+        return self.inputs.size + self.rounds * self.patches.groups * self.patches.depth**2
+
 
 def layers_of(model: Model) -> list[Operator]:
     return [op for op in model.main.operators if op.code in LAYERS]
@@ -72,6 +78,7 @@ def fit_layers(
         rounded = Stream(apply(recipe.uniform_plan(precision)), samples)
         twins = dict(zip(layers, layers_of(rounded.model), strict=True))
     waiting: list[_Job] = []
+    held = 0
     for op in track(layers, "fit weights", len(layers)):
         layer, wanted = LAYERS[op.code], recipe.nearest(op, precision)
         if wanted is FLOAT or is_gate(op) or op.sources[layer.source] not in exact.live.made:
@@ -83,13 +90,14 @@ def fit_layers(
             seen = patches.joined(rounded.before(twin, twin.sources[layer.source], patches.take))
         rounds = method.rounding and op in own and patches.depth <= DEEPEST
         waiting.append(_Job(patches, wanted, inputs, seen, rounds))
+        held += waiting[-1].elements
         # Layers that do not depend on each other's result are fitted side by side.
-        if rounded or sum(job.inputs.size for job in waiting) > _MOST_ELEMENTS:
+        if rounded or held > _MOST_ELEMENTS:
             for fitted in filter(None, each(lambda job: _fit(job, method), waiting)):
                 if rounded and fitted.fit:
                     rounded.exchange(twin, twin.with_inputs(fitted.fit.inputs(op)))
                 yield fitted
-            waiting.clear()
+            waiting, held = [], 0
     yield from filter(None, each(lambda job: _fit(job, method), waiting))
 
 
@@ -104,10 +112,10 @@ def _patches(op: Operator, samples: int, seed: int) -> Patches:
 def _fit(job: _Job, method: Method) -> Fitted | None:
     patches, op = job.patches, job.patches.op
     rows = job.inputs.shape[1]
-    weigh = np.full((1, rows), 1 / max(rows, 1), np.float32)
-    mean, seen_mean = weigh @ job.inputs, weigh @ job.seen
-    if not rows or not np.isfinite(mean + seen_mean).all():
+    if not rows or not _peak(job.inputs) * _peak(op.sources[1].values) < _LARGEST:
         return None
+    weigh = np.full((1, rows), 1 / rows, np.float32)
+    mean, seen_mean = weigh @ job.inputs, weigh @ job.seen
     if not job.rounds:
         return Fitted(op, mean, None)
     weights = patches.matrix(op.sources[1].values)
@@ -122,8 +130,14 @@ def _fit(job: _Job, method: Method) -> Fitted | None:
         weights, _damped(covariance, _ROUNDING_DAMPING * scarcity), job.precision, axis
     )
     bias = op.input(LAYERS[op.code].bias)
-    fit = Fit(stored(op.sources[1], patches.weights(integers), grid), bias.values if bias else None)
+    offsets = np.resize(bias.values, patches.shape[axis]) if bias else None  # One can serve all.
+    fit = Fit(stored(op.sources[1], patches.weights(integers), grid), offsets)
     return Fitted(op, mean, corrected(op, fit, mean, seen_mean) if method.bias else fit)
+
+
+def _peak(values: Array) -> float:
+    """The largest magnitude, at least 1. It is NaN if any value is."""
+    return float(np.maximum(values.max(initial=1), -values.min(initial=0)))
 
 
 def corrected(op: Operator, fit: Fit, mean: Array, seen_mean: Array) -> Fit:
@@ -138,5 +152,6 @@ def _damped(covariance: Array, share: float) -> Array:
     damped = covariance.copy()
     diagonal = np.einsum("gii->gi", damped)
     usual = diagonal.mean(1, keepdims=True)
+    # Some damping remains with any number of rows, and for inputs that never varied.
     diagonal += (share + 0.002) * (diagonal + 0.2 * usual) + 1e-3 * usual + 1e-20
     return damped

@@ -1,5 +1,8 @@
 """Chooses the gates that remove the most noise for the bytes that they add."""
 
+from functools import reduce
+from operator import or_
+
 import numpy as np
 
 from pipeline.engine.probe import Change, Probe
@@ -14,7 +17,8 @@ from pipeline.targets.rule import LAYERS
 _MOST_GROWTH, _LEAST_ROOM = 0.08, 4096
 # A channel has two scales, two zero points and a bias; an operator has names and tables.
 _CHANNEL_BYTES, _OPERATOR_BYTES = 28, 600
-_SAMPLES = 4
+# The gates are ranked on this many samples, and with at most this much work; see Probe.work.
+_SAMPLES, _WORK = 4, 2.5e11
 
 
 def _overhead(op: Operator) -> int:
@@ -36,7 +40,7 @@ def affordable_gates(recipe: Recipe, operators: list[Operator], samples: Samples
 
 
 def _noises(recipe: Recipe, operators: list[Operator], samples: Samples) -> Array:
-    """From rounding the large tensors around each operator."""
+    """From rounding the large tensors around each operator, or around runs of them in a big graph."""
     graph, dtype = recipe.model.main, recipe.scheme.default.dtype
     spans, changes = recipe.limits(dtype).spans, []
     for op in operators:
@@ -45,5 +49,6 @@ def _noises(recipe: Recipe, operators: list[Operator], samples: Samples) -> Arra
         changes.append(Change({t: activation_grid(spans[t], dtype) for t in tensors}))
     probe = Probe(steering(recipe.model))
     probe.load(samples.spread(_SAMPLES))
-    noises: Array = probe.noises(changes, "try gates").mean(1)
-    return noises
+    size = int(probe.work(changes, _SAMPLES) // _WORK) + 1
+    trials = [reduce(or_, changes[at : at + size]) for at in range(0, len(changes), size)]
+    return np.repeat(probe.noises(trials, "try gates").mean(1), size)[: len(changes)]

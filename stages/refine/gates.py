@@ -21,7 +21,6 @@ from stages.refine.channels import Channels
 from stages.refine.scaling import private, scaled_layer
 
 # A gate is worth its operator where the median channel uses less than this share of the range.
-
 CROWDED = 0.4
 # Below these inputs the gates are shut.
 _SHUT = {"HARD_SWISH": -3.0, "LOGISTIC": -8.0}
@@ -66,7 +65,7 @@ class _Gates:
 
     def shut(self, op: Operator, factor: float) -> None:
         """The gate's input needs no range below where it shuts, and is scaled by `factor`."""
-        source, (extremes, usual) = op.sources[0], vars(self.channels).values()
+        source, extremes, usual = op.sources[0], self.channels.extremes, self.channels.usual
         extremes[source] = np.maximum(extremes[source], _SHUT[op.code]) * factor
         usual[source] = np.minimum(usual[source] * factor, np.abs(extremes[source]))
         self.spans[source] = float(extremes[source].min()), float(extremes[source].max())

@@ -12,6 +12,7 @@ from pipeline.graph import Array, Grid
 from pipeline.plan.arithmetic import asymmetric, symmetric
 from pipeline.targets import Granularity, Precision
 
+# The errors of this many inputs reach the rest in one matrix product.
 _BLOCK = 32
 # The search for the clipping tries as many ranges as this many weights allow.
 _SEARCHED_WEIGHTS = 2**19
@@ -34,7 +35,7 @@ def compensated(
     first += precision.weights.bits > 4 and first < 0  # Only 4 bits need the lowest value.
     # The inputs with the most variance go first, while the most weights are left to move.
     order = np.argsort(np.einsum("gii->i", covariance), kind="stable")
-    factor = np.linalg.cholesky(covariance[:, order][:, :, order].astype(np.float64)).astype("f4")
+    factor = np.linalg.cholesky(covariance[:, order[:, None], order])  # NumPy factors in float64.
     steps = np.tile(weights[:, :, order].swapaxes(1, 2), len(grids)) / scale[:, None]
     integers, error = _round(steps, factor, first - zero, last - zero)
     error = (error * np.square(scale)).reshape(groups, len(grids), outputs)
@@ -58,9 +59,8 @@ def _grids(weights: Array, precision: Precision, axis: int) -> list[Grid]:
     count = int(np.clip(_SEARCHED_WEIGHTS // weights.size, 4 if coarse else 1, _MOST_RANGES))
     shares = np.linspace(1, 0.55 if coarse else 0.9, count)
     if weights.shape[2] <= _BLOCK and not coarse:
-        shares = np.linspace(
-            1, 1.1, count
-        )  # Short rows gain more from a lucky grid than a finer one.
+        # Short rows gain more from a lucky grid than from a finer one.
+        shares = np.linspace(1, 1.1, count)
     formula = asymmetric if precision.weights.limits[0] == 0 else symmetric
     axis = axis if by_channel else 0
     return [formula(low * s, high * s, precision.weights, axis, relative=True)[0] for s in shares]

@@ -13,13 +13,14 @@ from pipeline.graph import Array, Model, Range
 from pipeline.plan.groups import Group
 from pipeline.progress import track
 
+# Four to a step of an 8-bit grid.
 BINS = 1024
 # Of a larger tensor, each sample adds an even spread of this many elements.
 _MOST_ELEMENTS = 2**15
+# More samples hardly move a range, and each costs a run of the model.
 _MOST_SAMPLES = 96
 _LEVELS = 255
 # A squared error overrates one sample in many, so records that are still to come count this much.
-
 _UNSEEN = 0.1
 
 
@@ -103,8 +104,9 @@ def histograms(model: Model, samples: Samples, groups: Sequence[Group]) -> list[
     session = Session.simulating(model, replace(model.main, outputs=outputs))
 
     def count(index: int) -> tuple[Array, Array]:
+        """By group, the bins; and the two peaks, the elements and how many were counted."""
         values = iter(session.run(samples[index]))
-        counts, facts = np.empty((len(groups), BINS)), np.empty((len(groups), 3))
+        counts, facts = np.empty((len(groups), BINS), np.int32), np.empty((len(groups), 4))
         for row, (tensors, (low, high)) in enumerate(zip(watched, spans, strict=True)):
             whole = [next(values).reshape(-1) for _ in tensors]
             some = np.concatenate([_spread(x, index) for x in whole])
@@ -113,13 +115,12 @@ def histograms(model: Model, samples: Samples, groups: Sequence[Group]) -> list[
             bins = (bins * ((BINS - 0.01) / (high - low))).astype(np.intp)
             counts[row] = np.bincount(bins, minlength=BINS)
             counts[row, bins[-1]] -= len(bins) - np.count_nonzero(some)
-            counts[row] /= len(bins)
-            facts[row] = -some.min(initial=0), some.max(initial=0), sum(map(len, whole))
+            facts[row] = -some.min(initial=0), some.max(initial=0), sum(map(len, whole)), len(bins)
         return counts, facts
 
     total, rows = np.zeros((len(groups), BINS)), []
     for counts, facts in track(each(count, range(len(samples))), "histograms", len(samples)):
-        total += counts / len(samples)
+        total += counts / facts[:, 3:] / len(samples)
         rows.append(facts)
     # The samples' largest peaks tell how far the next record will lie beyond them.
     peaks = np.sort(np.array(rows)[..., :2], axis=0)[-max(len(rows) // 8, 2) :]

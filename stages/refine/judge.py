@@ -25,11 +25,12 @@ from pipeline.targets import FLOAT
 from stages.refine.fitting import layers_of
 from stages.refine.widening import after_the_layers
 
+# A verdict runs the model on at most this many samples, with at most this many draws of the noise.
 _MOST_SAMPLES, _MOST_DRAWS = 64, 8
 # The work of one verdict's further draws; see Probe.work.
 _WORK = 6e9
-# These steps cost work at run time, or leave less room for samples unlike the calibration set.
-_COSTLY, _CLEAR_GAIN = ("equalize", "wide_outputs", "wide_variances"), 0.92
+# A costly step must bring the error under this share, which chance alone seldom does.
+_CLEAR_GAIN = 0.92
 
 
 class Noise(Flag):
@@ -50,19 +51,32 @@ class Judge:
         self.known: dict[tuple[Recipe, Noise], Arrays] = {}
 
     def step(
-        self, name: str, noise: Noise, recipe: Recipe, step: Callable[[Recipe], Recipe]
+        self,
+        name: str,
+        noise: Noise,
+        recipe: Recipe,
+        step: Callable[[Recipe], Recipe],
+        *,
+        costly: bool = False,
+        finish: Callable[[Recipe, str], Recipe] = lambda recipe, _: recipe,
     ) -> Recipe:
-        """The recipe after the step, or else as it was."""
+        """The recipe after the step, or else as it was.
+
+        A `costly` step adds work at run time, or leaves less room for unusual samples.
+        Both sides are measured as `finish` leaves them; it gets a name for each.
+        """
         changed = step(recipe)
         if changed is recipe:
             return recipe
-        before = self.errors(recipe, noise, f"before {name}")
-        after = self.errors(changed, noise, f"after {name}")
+        sides = {f"before {name}": recipe, f"after {name}": changed}
+        before, after = (self.errors(finish(x, label), noise, label) for label, x in sides.items())
         # Each part of the outputs has a vote too, whatever its size.
         votes = np.log((after["parts"] + 1e-30) / (before["parts"] + 1e-30))
-        most = before["mae"] * (_CLEAR_GAIN if name in _COSTLY else 1)
-        kept = bool(after["mae"] <= most and (len(votes) == 1 or votes.mean() <= 0))
-        errors = {"mae_before": float(before["mae"]), "mae_after": float(after["mae"])}
+        old, new = float(before["mae"]), float(after["mae"])
+        gains = new < _CLEAR_GAIN * old if costly else new <= old
+        # Where there was no error, the samples cannot show that a step is harmless.
+        kept = bool(old > 0 and gains and (len(votes) == 1 or votes.mean() <= 0))
+        errors = {"mae_before": old, "mae_after": new}
         self.steps.append({"name": name, "kept": kept, "noise": noise.name, **errors})
         return changed if kept else recipe
 

@@ -27,6 +27,7 @@ def with_logit_ranges(run: Run, samples: Samples, recipe: Recipe) -> Recipe:
         op.sources[0]: op.option("beta", 0)
         for op in (final_softmax(graph, output) for output in graph.outputs)
         if op and graph.sole_consumer(op.sources[0]) and op.sources[0].shape[-1] > 1
+        if op.sources[0].size and (op.sources[0].shape_signature or (1,))[-1] > 0
         if op.option("beta", 0) > 0 and op.sources[0] not in recipe.ranges.unbounded
     }
     if not betas or default.dtype.bits > 8:
@@ -49,5 +50,7 @@ def with_logit_ranges(run: Run, samples: Samples, recipe: Recipe) -> Recipe:
         # Many classes that are clipped from below add up.
         below = GAP + np.log(max(tensor.shape[-1] / 8, 1))
         low = max(low, float(bands[:, 0].min() - below / beta))
-        clipped[tensor] = low, min(high, float(bands[:, 1].max() + GAP / beta))
+        high = min(high, float(bands[:, 1].max() + GAP / beta))
+        # The ends cross where no sample comes near a tie.
+        clipped[tensor] = min(low, high), max(low, high)
     return replace(recipe, ranges=replace(recipe.ranges, clipped=clipped))

@@ -50,7 +50,7 @@ class Patches:
 
     def joined(self, pieces: list[Array]) -> Array:
         rows = np.concatenate(pieces)
-        rows = rows.reshape(len(rows), -1, self.groups, self.channels // self.groups)
+        rows = rows.reshape(*rows.shape[:2], self.groups, self.channels // self.groups)
         return np.ascontiguousarray(rows.transpose(2, 0, 1, 3)).reshape(self.groups, -1, self.depth)
 
     def _draw(self, shape: tuple[int, ...], draw: int) -> tuple[Array, Array | None]:
@@ -66,8 +66,9 @@ class Patches:
         sizes = shape[0], len(down), len(across)
         image, y, x = np.unravel_index(some(math.prod(sizes)), sizes)
         ys, xs = down[y][:, :, None], across[x][:, None, :]
-        pixels = ((image[:, None, None] * shape[1] + ys) * shape[2] + xs).reshape(len(y), -1)
-        outside = ((ys < 0) | (xs < 0)).reshape(len(y), -1)
+        flat = len(y), math.prod(self.window)
+        pixels = ((image[:, None, None] * shape[1] + ys) * shape[2] + xs).reshape(flat)
+        outside = ((ys < 0) | (xs < 0)).reshape(flat)
         return np.where(outside, 0, pixels), outside if outside.any() else None
 
     def _taps(self, axis: int, size: int) -> Array:
@@ -77,8 +78,10 @@ class Patches:
         same = op.option("padding", _SAME_PADDING) == _SAME_PADDING
         if op.code == "TRANSPOSE_CONV":
             full = (size - 1) * stride + len(taps)
-            count = size * stride if same else full
-            spot = np.arange(count)[:, None] + max(full - count, 0) // 2 - taps
+            # Several output sizes suit one input; a dynamic input keeps the file's difference.
+            grown = size - op.sources[2].shape[1 + axis]
+            count = op.outputs[0].shape[1 + axis] + grown * stride
+            spot = np.arange(count)[:, None] + same * (max(full - count, 0) // 2) - taps
             found = np.where(spot % stride == 0, spot // stride, -1)
         else:
             taps = taps * op.option(f"dilation{'HW'[axis]}Factor", 1)

@@ -13,6 +13,7 @@ from pipeline.graph.liveness import Liveness
 
 # The activations of all samples are held at cuts where they fit in this many bytes.
 HELD_BYTES = 96 * 2**20
+# More samples add little to a layer's statistics. The fewest are used whatever their size.
 MOST_SAMPLES, FEWEST_SAMPLES = 128, 8
 # A cut is held regardless after this many layers, or the work would grow with their square.
 _LONGEST_REPLAY = 4

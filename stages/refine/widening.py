@@ -13,7 +13,8 @@ from pipeline.plan.levels import at_level
 from pipeline.plan.recipe import Recipe
 from pipeline.targets import FLOAT
 
-# The wide operators together may make this share of the activations.
+# The wide operators together may make this share of the activations, so the model stays 8-bit
+# in its memory traffic.
 MOST_SHARE = 0.12
 _TAILS = ("SOFTMAX", "LOGISTIC", "CONCATENATION")
 _AFTER_SQUARES = ("MEAN", "SUM", "ADD", "RSQRT", "SQRT")

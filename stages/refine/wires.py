@@ -4,10 +4,13 @@ A wire is a set of channels, in any number of tensors, that can only be scaled t
 through operators that commute with a positive factor, and any other operator fixes it.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from pipeline.graph import Array, Model, Operator, Tensor
 from pipeline.graph.operator import Activation
+from pipeline.plan.limits import MASK_FACTOR
 from pipeline.targets.rule import LAYERS
 from stages.refine.gates import is_gate
 from stages.refine.scaling import private
@@ -23,7 +26,9 @@ _LINEAR = (Activation.NONE, Activation.RELU)
 
 
 class Wires:
-    def __init__(self, model: Model, measured: set[Tensor]) -> None:
+    def __init__(self, model: Model, measured: set[Tensor], rooms: Mapping[Tensor, Array]) -> None:
+        """`rooms` lets wires run through some fused RELU6s: each channel's largest factor."""
+        self.rooms = rooms
         self.graph, self.measured, self.own = model.main, measured, private(model)
         self.parents = [FIXED]
         self.ids: dict[Tensor, Array] = {}
@@ -45,6 +50,13 @@ class Wires:
         for tensor, pair in self.quotients.items():
             product, operand = (factors[self.of(t)] for t in pair)
             found[tensor] = product / operand
+        return found
+
+    def ceilings(self) -> Array:
+        """The largest factor of each wire."""
+        found = np.full(len(self.parents), np.inf)
+        for tensor, room in self.rooms.items():
+            np.minimum.at(found, self.of(tensor), room)
         return found
 
     def root(self, wire: int) -> int:
@@ -78,7 +90,10 @@ class Wires:
             return
         result = op.outputs[0]
         self.ids[result] = ids
-        if result not in self.measured or op.activation not in _LINEAR:
+        if result in self.rooms:
+            full = ids[self.rooms[result] < 1]
+            self.join(full, np.full_like(full, FIXED))
+        elif result not in self.measured or op.activation not in _LINEAR:
             self.fix(result)
 
     def through(self, op: Operator) -> Array | None:
@@ -123,7 +138,8 @@ class Wires:
             other = next(tensor for tensor in op.sources if tensor.is_constant)
             if op.code == "MUL" and (other.shape[-1:] != (channels,) or self.of(whole[0]).any()):
                 return self.of(whole[0])
-            if other.shape[-1:] != (channels,) or not np.abs(other.values).max() < 1e3:
+            is_mask = not np.abs(other.values).max(initial=0) < MASK_FACTOR
+            if other.shape[-1:] != (channels,) or is_mask:
                 return None
             # A factor for each channel, such as a LayerNorm's, starts new wires.
             self.absorbing.append(op)
@@ -136,14 +152,18 @@ class Wires:
         carrier = max(whole, key=lambda tensor: (not self.bounded(tensor), tensor.size))
         other = flowing[flowing[0] is carrier]
         self.fix(other)
-        maker = self.graph.producer.get(other)
-        free = (
-            maker and maker in self.own and is_gate(maker) and maker.activation is Activation.NONE
-        )
-        if free and other in whole and other in self.measured and self.graph.sole_consumer(other):
+        if other is not carrier and other in whole and self.is_free_gate(other):
             self.quotients[other] = op.outputs[0], carrier
             return self.fresh(channels)
         return self.of(carrier)
+
+    def is_free_gate(self, tensor: Tensor) -> bool:
+        """Whether a tensor's maker can give it any factors, and only one operator would notice."""
+        op = self.graph.producer.get(tensor)
+        if op is None or op not in self.own or tensor not in self.measured:
+            return False
+        linear = is_gate(op) and op.activation is Activation.NONE
+        return linear and self.graph.sole_consumer(tensor) is not None
 
     def bounded(self, tensor: Tensor) -> bool:
         """Whether a tensor looks like a gate, whose scale is not free."""
