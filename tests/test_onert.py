@@ -102,7 +102,7 @@ def agreement(path, images):
 
 
 def test_the_demo_agrees_on_top_1(run):
-    outcome = run("target=onert", "dump.min_sqnr_db=null")
+    outcome = run("target=onert")
     source = outcome.model.main.inputs[0]
     stored = np.load(DEMO / "samples.npz")
     images = next(stored[key] for key in stored if key != "labels").astype(np.float32)
