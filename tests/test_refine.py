@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 import test_control_flow as flow
+import test_traps as traps
 from direct import recipe_of, samples_of
 from nets import RELU, Net, classifier, codes, save, tensor_named
-from shared import SHARED, folders, needs_shared, tool
+from shared import SHARED, folders, needs_shared
 
 from pipeline.errors import UserError
 from pipeline.graph import DType, Model, Tensor
@@ -77,7 +78,7 @@ def test_a_switch_takes_its_step_away(run, tmp_path, switch, gone):
     files = uneven(tmp_path)
     full, less = run(*files), run(*files, f"refine.{switch}")
     assert verdicts(full).keys() - verdicts(less).keys() == gone
-    if not gone or any(verdicts(full)[name]["kept"] for name in gone):
+    if not gone or any(x["mae_after"] < x["mae_before"] for x in map(verdicts(full).get, gone)):
         assert full.path.read_bytes() != less.path.read_bytes()
     assert ("HARD_SWISH" in codes(less.model)) == (switch in ("gates=false", "equalize=false"))
 
@@ -160,6 +161,16 @@ def test_neither_threads_nor_the_cache_change_a_byte(run, tmp_path, setting):
     assert outcomes[-1].result["cache"]["misses"] == 0
     assert len({outcome.path.read_bytes() for outcome in outcomes}) == 1
     assert all(x.result["refine"] == outcomes[0].result["refine"] for x in outcomes)
+
+
+def test_a_solvers_result_fed_back_gives_its_model(run, tmp_path):
+    files = *uneven(tmp_path), "target=circle"
+    solved = run(*files, "solver=sensitivity", "solver.qerror_ratio=0.3")
+    config = solved.directory / "solver" / "FinalConfiguration.mpq.json"
+    assert solved.path.read_bytes() != run(*files).path.read_bytes()
+    assert (
+        solved.path.read_bytes() == run(*files, f"quantize.quant_config={config}").path.read_bytes()
+    )
 
 
 def around(n, change=lambda x: x, out=4, **options):
@@ -302,15 +313,7 @@ def test_an_output_that_is_always_zero_stays_so(run):
 
 
 @needs_shared
-@TARGETS
+@pytest.mark.parametrize("target", ["circle", "litert"])
 @pytest.mark.parametrize("name", folders("cases"))
-def test_hard_case_with_every_default(run, name, target):
-    folder, scorer = SHARED / "cases" / name, tool("score_case")
-    expected = scorer.expectation(folder)
-    paths = f"model.path={folder / 'model.tflite'}", f"data.path={folder / 'calibration.npz'}"
-    if "refuse" in expected:
-        with pytest.raises(UserError, match=expected["refuse"]):
-            run(*paths, target)
-    else:
-        passed, detail = scorer.measure(folder, run(*paths, target).path, expected["min_sqnr_db"])
-        assert passed, detail
+def test_hard_case_with_the_default_solver(run, name, target):
+    traps.test_hard_case(lambda *words: run(*words, "solver=sensitivity"), name, target)

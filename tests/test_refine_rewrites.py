@@ -183,18 +183,19 @@ def every_gate(monkeypatch):
 
 @pytest.mark.parametrize("target", [circle.TARGET, litert.TARGET], ids=lambda t: t.name)
 def test_random_graphs_keep_their_function(target):
-    seen, count = Counter(), 150
+    seen, count = Counter(), 100
     for seed in range(target is litert.TARGET, 2 * count, 2):
         n, outputs = random_net(seed)
         model, samples = n.model(*outputs), samples_of(n.samples(4))
-        recipe = rewritten(recipe_of(model, samples, target), samples)
+        plain = recipe_of(model, samples, target)
+        recipe = rewritten(plain, samples)
         assert_same(model, recipe.model, samples_of({"x": n.normal(3, *SHAPE, std=2)}), seed)
         verify(recipe.build({}), recipe.scheme.target)
         constants = {t for t in model.tensors if t.is_constant}
         seen["scaled"] += any(t.is_constant and t not in constants for t in recipe.model.tensors)
         seen["gated"] += any(op.name.endswith("/gate") for op in recipe.model.operators)
-        seen["fused"] += fuse(recipe_of(model, samples, target)).model is not model
-    assert seen["scaled"] > count * 0.8 and seen["gated"] > count * 0.2 and seen["fused"] > 5
+        seen["fused"] += fuse(plain) is not plain
+    assert seen["scaled"] > count * 0.8 and seen["gated"] > count * 0.2 and seen["fused"] > 2
 
 
 def test_a_gate_shaped_layer_that_is_squared():

@@ -40,7 +40,7 @@ def affordable_gates(recipe: Recipe, operators: list[Operator], samples: Samples
 
 
 def _noises(recipe: Recipe, operators: list[Operator], samples: Samples) -> Array:
-    """From rounding the large tensors around each operator, or around runs of them in a big graph."""
+    """From rounding the large tensors around each operator; in a big graph, several at once."""
     graph, dtype = recipe.model.main, recipe.scheme.default.dtype
     spans, changes = recipe.limits(dtype).spans, []
     for op in operators:
