@@ -11,10 +11,18 @@ def stored_bytes(tensor: Tensor) -> Array:
     return pack_nibbles(flat) if tensor.dtype in (DType.int4, DType.uint4) else flat
 
 
+# Temporaries of this many values stay in the cache.
+_BLOCK = 2**16
+
+
 def pack_nibbles(values: Array) -> Array:
-    flat = values.reshape(-1).view(np.uint8)
-    packed: Array = flat[0::2] & 0x0F
-    packed[: len(flat) // 2] |= flat[1::2] << 4
+    flat = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    if len(flat) % 2:
+        flat = np.append(flat, np.uint8(0))
+    pairs, packed = flat.view("<u2"), np.empty(len(flat) // 2, np.uint8)
+    for at in range(0, len(pairs), _BLOCK):
+        nibbles = pairs[at : at + _BLOCK] & 0x0F0F
+        packed[at : at + _BLOCK] = nibbles | nibbles >> 4
     return packed
 
 

@@ -78,14 +78,18 @@ def round_within(values: Array, grid: Grid, low: Array, high: Array, *, centred:
     rank = values.ndim
     low, high, inverse = (grid.spread(x, rank) for x in (low, high, _inverse(grid.scale)))
     first, last = grid.dtype.limits
-    steps = np.array(values, np.float32)
-    np.clip(steps, low, high, out=steps)
+    steps = np.asarray(np.maximum(values, low, dtype=np.float32))
+    np.minimum(steps, high, out=steps)
     if not centred:
         steps -= low
     steps *= inverse
-    steps = round_away(steps)
-    integers = np.clip(steps, -last, last) if centred else np.clip(steps, 0, 255) + first
-    return np.asarray(integers).astype(grid.dtype.numpy)
+    steps += np.copysign(_BELOW_HALF[4], steps) if centred else _BELOW_HALF[4]
+    # The cast cuts towards zero, which completes the rounding.
+    if centred:
+        return np.clip(steps, -last, last, out=steps).astype(grid.dtype.numpy)
+    integers = np.minimum(steps, 255, out=steps).astype(np.uint8)
+    integers += first % 256
+    return integers.view(grid.dtype.numpy)
 
 
 def round_onto(values: Array, grid: Grid) -> Array:

@@ -25,7 +25,9 @@ _ADVICE = (
 
 def check_delegate(written: Written) -> None:
     """Raise an error if XNNPACK rejects the result, or computes it much worse."""
-    if written.result.format is Format.tflite:
+    # What XNNPACK rejects are scales between integer tensors. Loading other models proves nothing.
+    triable = written.data.scoring or any(t.is_quantized for t in written.result.activations)
+    if written.result.format is Format.tflite and triable:
         written.run.memo(lambda: _trial(written), "xnnpack", written.digest, shared=True)
 
 
