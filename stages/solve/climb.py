@@ -14,8 +14,9 @@ from stages.solve.search import Search
 _LANDMARKS = (0, 6, 14, 26, 44, 72, TOP)
 # Cheaper choices are tried this many rungs down, within this work (see Probe.work) and number.
 _REACH, _WORK, _MOST_TRIALS = 14, 6e11, 64
-# Each look at the held-back samples makes them a little less unseen.
-_MOST_WITH_HELD_BACK = 3
+# Each look at the held-back samples makes them a little less unseen, so a search that has them
+# tries less. A choice that fails on the calibration samples takes no look.
+_MOST_LOOKS, _FEWEST_TRIALS, _WORK_WITH_HELD_BACK = 12, 3, 6e10
 
 
 @dataclass
@@ -75,17 +76,21 @@ class Climb:
         """Looks under a passing rung: errors can cancel, which the program's sum cannot know."""
         search, ladder, program = self.search, self.ladder, self.ladder.program
         work = work_of(search.recipe.model.operators, len(search.bench.scorer.samples))
-        most = _MOST_WITH_HELD_BACK if search.data.validation else _MOST_TRIALS
-        trials, best = min(int(_WORK // work), most), self.rung(high)
-        least = value_of(program.cost, ladder.lowest)
-        heights = range(high - 1, max(high - 1 - _REACH, 0), -1)
+        trials, looks = min(int(_WORK // work), _MOST_TRIALS), _MOST_TRIALS
+        if search.data.validation:
+            trials = min(trials, max(int(_WORK_WITH_HELD_BACK // work), _FEWEST_TRIALS))
+            looks = _MOST_LOOKS
+        best, least = self.rung(high), value_of(program.cost, ladder.lowest)
+        heights = range(max(high - _REACH, 1), high)[:: 1 if trials > _REACH else -1]
         for variant, height in islice(product(range(_MOST_TRIALS), heights), 2 * trials):
+            if not trials or not looks:
+                break
             other = ladder.rung(height, variant)
-            if other is None or not trials or (layers := program.layers(other)) in self.tried:
+            if other is None or (layers := program.layers(other)) in self.tried:
                 continue
-            if value_of(program.cost, other) - least < 0.95 * (
-                value_of(program.cost, best) - least
-            ):
-                trials -= 1
+            extra, best_extra = (value_of(program.cost, x) - least for x in (other, best))
+            if extra < 0.95 * best_extra:
                 best = other if self.passes(layers) else best
+                trials -= 1
+                looks -= search.shortfall(search.bench, layers) <= 0
         return program.layers(best)
