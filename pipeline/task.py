@@ -31,7 +31,16 @@ def record_failure(directory: Path, reason: str) -> None:
 
 
 def single_run(config: DictConfig) -> None:
-    if text := summary(_run(config)):
+    try:
+        run = _run(config)
+    except UserError:
+        # A note may name the cause, such as samples that nobody normalized.
+        with suppress(UserError, OSError):
+            record = read_record(Path(HydraConfig.get().runtime.output_dir), "hydra.run.dir")
+            for note in record["notes"]:
+                log.info("note   %s", note)
+        raise
+    if text := summary(run):
         log.info(text)
 
 

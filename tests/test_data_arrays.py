@@ -134,8 +134,11 @@ def test_a_quantized_input_takes_real_values_or_its_own_integers(tmp_path):
 
 
 def test_unscaled_pixels_are_noted(tmp_path):
-    _, run = loading(IMAGE, npz(tmp_path, x=X.astype(np.uint8)))
-    assert "unscaled" in run.notes[0]
+    pixels = np.arange(X.size).reshape(X.shape) % 256
+    for values in (pixels.astype(np.uint8), pixels.astype(np.float32)):
+        assert "unscaled" in loading(IMAGE, npz(tmp_path, x=values))[1].notes[0]
+    for values in (pixels / 255, pixels - 128.0, pixels % 2.0):
+        assert not loading(IMAGE, npz(tmp_path, x=values))[1].notes
 
 
 @pytest.mark.parametrize(

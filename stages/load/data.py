@@ -9,7 +9,7 @@ from pipeline.formats.datasets.inputs import Inputs
 from pipeline.formats.datasets.memory import open_noise
 from pipeline.formats.datasets.opening import Request, open_source
 from pipeline.formats.datasets.preprocessing import Preprocessing
-from pipeline.formats.datasets.source import samples_of
+from pipeline.formats.datasets.source import note_unscaled, samples_of
 from pipeline.formats.samples import Data, Samples
 from pipeline.graph import Model
 from pipeline.run import Run
@@ -83,4 +83,7 @@ class LoadData(DataConfig, Stage):
             run.record["data"][f"{prefix}digest"] = source.digest
         run.record["data"][f"{prefix}format"] = kind.name
         run.stage_key.parts.append([key, kind.name, source.digest])
-        return samples_of(source, inputs, most)
+        samples = samples_of(source, inputs, most)
+        if kind is not DataFormat.images:  # Their scaling is spelled out in the config.
+            note_unscaled(source, inputs)
+        return samples

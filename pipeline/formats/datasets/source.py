@@ -104,9 +104,6 @@ def samples_of(source: Source, inputs: Inputs, most: int | None = None) -> Sampl
             "Give one for each sample, or none."
         )
     first = source.sample(0)
-    for item, values in zip(inputs, first, strict=True):
-        if values.dtype == np.uint8 and item.tensor.is_float:
-            inputs.note(f"{source.where} holds uint8 values, which feed the float {item} unscaled.")
     source = replace(source, labels=_labels(source))
     if (size := inputs.rows_per_sample([values.shape for values in first])) > 1:
         source = _in_batches(source, inputs, size)
@@ -126,6 +123,24 @@ def samples_of(source: Source, inputs: Inputs, most: int | None = None) -> Sampl
     spill = Spill()
     kept = {i: list(map(spill.add, x)) for i, x in zip(samples.indices, progress, strict=True)}
     return replace(samples, read=lambda index: [stored.read() for stored in kept[index]])
+
+
+def note_unscaled(source: Source, inputs: Inputs) -> None:
+    """Forgotten normalization can saturate a model's outputs, which then score very well."""
+    for item, values in zip(inputs, source.sample(0), strict=True):
+        if item.tensor.is_float and (
+            values.dtype == np.uint8 or (len(item.shape) == 4 and _like_pixels(values))
+        ):
+            inputs.note(
+                f"{source.where} holds whole numbers within 0 to 255, which feed the float {item} "
+                "unscaled. If the model was trained on normalized values, normalize the samples."
+            )
+
+
+def _like_pixels(values: Array) -> bool:
+    if values.dtype.kind not in "iuf" or not values.size:
+        return False
+    return bool(values.min() >= 0 and 16 <= values.max() <= 255 and (values % 1 == 0).all())
 
 
 def _in_batches(source: Source, inputs: Inputs, size: int) -> Source:
