@@ -37,6 +37,7 @@ CONFIG_FAULTS = (HydraException, OmegaConfBaseException, yaml.YAMLError, Unicode
 
 _FILE_KEY = re.compile(r"\+*([\w.]*(path|_file|_table|\.dir|quant_config)|model\.data)")
 _NAMES_KEY = re.compile(r"quantize\.\w*tensor_names|job\.paths")
+_LIST_KEY = re.compile(r"solver\.levels|quantize\.(then|scales|zero_points)|dump\.visq")
 
 _composing = threading.RLock()
 
@@ -137,11 +138,14 @@ def quoted(text: str) -> str:
 
 
 def as_typed(override: str, *, sweep: bool = False) -> str:
-    """Quote the paths and tensor names that Hydra's grammar would refuse or misread."""
+    """Quote the paths and names that Hydra's grammar would misread, and bracket bare lists."""
     key, equals, value = override.partition("=")
     exists = os.path.exists(value)  # noqa: PTH110 - also takes a name that is too long
     if not equals or value in ("", "null") or (not exists and re.match("""\\[?['"]""", value)):
         return override
+    if _LIST_KEY.fullmatch(key) and re.fullmatch(r"[\w.,+ -]+", value):
+        items = value.split(",") if sweep else [value]
+        return f"{key}={','.join(item if item == 'null' else f'[{item}]' for item in items)}"
     if _NAMES_KEY.fullmatch(key):
         if exists:
             return f"{key}=[{quoted(literal(value))}]"
@@ -154,6 +158,24 @@ def as_typed(override: str, *, sweep: bool = False) -> str:
     return f"{key}={','.join(map(quoted, value.split(',') if sweep else [value]))}"
 
 
+def _missing_option(error: MissingConfigException) -> str | None:
+    missing = str(error.missing_cfg_file)
+    (top, _, given), (group, _, name) = missing.partition("/"), missing.rpartition("/")
+    if name.endswith(".yaml") and "/" in given:
+        return f"{top}= takes a name, not a path: {top}=NAME reads conf/{top}/NAME.yaml."
+    if top in ("model", "data") and "." in name:
+        return f"{top}= names a config. For a file, write {top}.path=FILE."
+    if top == "experiment" and (meant := group.removeprefix("experiment/")) in schema():
+        return f"Under an experiment's `defaults:`, write `- override /{meant}: {name}`."
+    if not error.options:
+        return None
+    options = [option for option in error.options if not option.startswith("_")]
+    return (
+        f"There is no {group}={name}.{suggestion(name, options)} Use one of "
+        f"{', '.join(options)}, or write conf/{group}/{name}.yaml."
+    )
+
+
 def explain(error: Exception) -> UserError:
     """What went wrong while Hydra composed a config, with the allowed values."""
     if isinstance(error, OverrideParseException):
@@ -161,15 +183,8 @@ def explain(error: Exception) -> UserError:
             f"Cannot read the argument {error.override!r}. Write key=value, such as "
             "model.path=net.tflite, and quote a value with special characters: \"key='a b'\"."
         )
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        if group in ("model", "data") and "." in name:
-            return UserError(f"{group}= names a config. For a file, write {group}.path=FILE.")
-        options = [option for option in error.options if not option.startswith("_")]
-        return UserError(
-            f"There is no {group}={name}.{suggestion(name, options)} Use one of "
-            f"{', '.join(options)}, or write conf/{group}/{name}.yaml."
-        )
+    if isinstance(error, MissingConfigException) and (advice := _missing_option(error)):
+        return UserError(advice)
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, OmegaConfBaseException) and cause.full_key:

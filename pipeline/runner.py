@@ -29,6 +29,10 @@ MIRROR = re.compile(r"\$\{[\w.]+\}")
 def resolve(config: DictConfig) -> Settings:
     """The config as plain values."""
     try:
+        # Other groups repeat this key, and OmegaConf would blame theirs.
+        levels = OmegaConf.select(config, "solver.levels")
+        if levels is not None and not OmegaConf.is_list(levels):
+            raise UserError(f"solver.levels is {levels!r}. Give a list, such as [8] or [8, 16].")
         found = OmegaConf.to_container(
             config, resolve=True, throw_on_missing=True, enum_to_str=True
         )

@@ -52,7 +52,10 @@ def _refuse_overrides(path: Path, config: DictConfig) -> None:
 
 
 class UserSource(FileConfigSource):
-    """A conf folder of the user's. Its experiments need no `# @package _global_` line."""
+    """A conf folder of the user's.
+
+    Its experiments need no `# @package _global_` line, and a model's `data` can hold `data.*` keys.
+    """
 
     @staticmethod
     def scheme() -> str:
@@ -66,4 +69,12 @@ class UserSource(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
         config, header = read_yaml(path, is_global=config_path.startswith("experiment/"))
+        if config_path.startswith("model/") and not header["package"]:
+            keys = dict(config.items_ex(resolve=False))
+            if isinstance(data := keys.get("data"), DictConfig):
+                # Images need keys beside their path, and `model=NAME` is to be enough.
+                others = dict(data.items_ex(resolve=False))
+                keys["data"] = others.pop("path", None)
+                config = OmegaConf.create({"model": keys, "data": others})
+                header["package"] = "_global_"
         return ConfigResult(self.provider, self.full_path(), config, header)

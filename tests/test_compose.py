@@ -8,7 +8,7 @@ import pytest
 from nets import classifier
 
 import pipeline.compose
-from pipeline.compose import CONF, DEMO, compose_config
+from pipeline.compose import CONF, DEMO, as_typed, compose_config
 from pipeline.errors import UserError
 from pipeline.runner import execute, resolve
 
@@ -77,7 +77,9 @@ def test_a_misspelt_key_or_value_fails_before_any_work(conf, tmp_path, key, valu
         ("solver._target_=pathlib.Path", "Stage"),
         ("net.tflite", "model.path="),
         ("model=net.tflite", "model.path="),
-        ("solver.levels=8,16", "[value1,value2]"),
+        ("model=models/net.tflite", "model.path="),
+        ("experiment=conf/experiment/mine.yaml", "experiment=NAME"),
+        ("solver.qerror_ratio=0.1,0.5", "--multirun"),
         ("~cache", "cache"),
         ("~solver", "solution"),
     ],
@@ -97,6 +99,8 @@ def test_a_wrong_override_names_what_is_allowed(tmp_path, override, hint):
         ("target: litert\n", ["override /target: litert"]),
         ("solver.side: front\n", ["solver.side", "under"]),
         ("defaults:\n  - override /solver: bisect\n", ["bisection"]),
+        ("defaults:\n  - solver: bisection\n", ["override /solver: bisection"]),
+        ("solver:\n  levels: 8\n", ["solver.levels is 8", "[8]"]),
         ("seed: ${sead}\n", ["seed", "sead"]),
     ],
 )
@@ -178,6 +182,27 @@ def test_another_model_never_keeps_the_demos_data(conf, run, tmp_path):
         assert compose_config([override]).data.path is None
     with pytest.raises(UserError, match=r"data\.path"):
         run("model.path=model.circle")
+
+
+def test_a_models_file_can_hold_data_keys(conf):
+    conf("model/foo.yaml", "path: a.tflite\ndata:\n  path: pics\n  mean: [1, 2]\n  std: ${seed}\n")
+    found = resolve(compose_config(["model=foo", "seed=3"]))
+    assert found["model"] == {"path": "a.tflite", "data": "pics"}
+    assert [found["data"][key] for key in ("path", "mean", "std")] == ["pics", [1, 2], 3]
+    assert compose_config(["model=foo", "data.path=other"]).data.path == "other"
+
+
+def test_a_list_needs_no_brackets():
+    for typed, levels in (("8", [8]), ("8,16", [8, 16]), ("[8,16]", [8, 16]), ("null", None)):
+        assert resolve(compose_config([f"solver.levels={typed}"]))["solver"]["levels"] == levels
+    assert compose_config(["quantize.scales=1e-3"]).quantize.scales == [0.001]
+    assert as_typed("solver.levels=8,16,null", sweep=True) == "solver.levels=[8],[16],null"
+
+
+def test_a_failed_run_shows_its_notes(cli):
+    done = cli("experiment=fast", "data=random", "dump.min_sqnr_db=200", "dump.report=false")
+    assert done.returncode == 1
+    assert "random noise" in done.stdout
 
 
 AWKWARD = [

@@ -22,9 +22,11 @@ def recorded_ranges(model: Model) -> Ranges:
     """The ranges that record-minmax, or `dump.recorded`, left in the model."""
     missing = [t.name for t in model.main.activations if t.is_float and not t.recorded]
     if missing:
+        partly = any(tensor.recorded for tensor in model.activations)
+        lacking = f"range for {some(missing, 3)}" if partly else "ranges"
         raise UserError(
-            f"There are no samples, and the model records no range for {some(missing, 3)}. "
-            "Set data.path to calibration samples (or data=random, for a trial on noise)."
+            f"There are no samples, and the model records no {lacking}. Set data.path to an .npz "
+            "or a folder of images (or data=random, for a trial on noise)."
         )
     rows = {}
     for tensor in model.activations:

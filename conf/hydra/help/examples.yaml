@@ -13,6 +13,7 @@ template: |
   == Quantize ==
     python -m pipeline                                  # the demo
     python -m pipeline model.path=net.tflite data.path=samples.npz
+    python -m pipeline model.path=net.tflite data.path=photos data.scale=1/255
     python -m pipeline model=foo                        # path and data in conf/model/foo.yaml
     python -m pipeline experiment=fast                  # the quickest safe result
     python -m pipeline experiment=one                   # the numbers of Samsung ONE's own tools
@@ -37,8 +38,10 @@ template: |
 
   == Main keys ==
     model.path                   the float model
-    data.path                    calibration samples: an .npz with one array for each input
+    data.path                    samples: an .npz with one array for each input, or a folder of images
+    data.scale, mean, std        for images: value = (pixel * scale - mean) / std
     data.validation_path         samples for scoring; else a part of data.path is held back
+    target                       circle, litert or onert; by default the model's own format
     quantize.granularity         channel or layer
     quantize.weight_bits         8 or 4
     quantize.input_type          the type of the model's inputs; output_type likewise

@@ -20,6 +20,7 @@ from stages.dump.review.borders import aligned
 from stages.load.normalize import normalize
 
 SHOWN_LAYERS = 10
+FAR_WORSE_DB = 20
 _SHORT = Repr()
 _SHORT.maxstring = 76
 
@@ -93,4 +94,9 @@ class Evaluate(JobConfig, Stage):
             lines += [
                 f"{x['sqnr_db']:12.1f} dB  {x['dtype']:<8}{_SHORT.repr(x['name'])}" for x in worst
             ]
+            if worst and worst[0]["sqnr_db"] < error["worst_output_sqnr_db"] - FAR_WORSE_DB:
+                lines.append(
+                    "note   A layer far worse than the outputs may have been rescaled on purpose, "
+                    "as refine.equalize does."
+                )
         return "\n".join([*lines, f"result {directory / 'result.json'}"])
