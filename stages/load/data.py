@@ -46,7 +46,7 @@ class LoadData(DataConfig, Stage):
         if unused and samples and not {"images", "random"} & set(record.values()):
             raise UserError(
                 f"data.{unused[0]} applies only to a folder of images, and arrays are taken as "
-                "they are. Remove the key, and preprocess the arrays before saving them."
+                "they are. Remove the key or set it to null, and preprocess the arrays yourself."
             )
         if samples and not validation and self.holdout and len(samples) >= FEWEST_TO_SPLIT:
             count = min(max(int(self.holdout * len(samples)), 1), MOST_HELD_BACK)
