@@ -87,7 +87,7 @@ def round_within(values: Array, grid: Grid, low: Array, high: Array, *, centred:
     # The cast cuts towards zero, which completes the rounding.
     if centred:
         return np.clip(steps, -last, last, out=steps).astype(grid.dtype.numpy)
-    integers = np.minimum(steps, 255, out=steps).astype(np.uint8)
+    integers: Array = np.minimum(steps, 255, out=steps).astype(np.uint8)
     integers += first % 256
     return integers.view(grid.dtype.numpy)
 
