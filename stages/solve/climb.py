@@ -15,8 +15,9 @@ _LANDMARKS = (0, 6, 14, 26, 44, 72, TOP)
 # Cheaper choices are tried this many rungs down, within this work (see Probe.work) and number.
 _REACH, _WORK, _MOST_TRIALS = 14, 6e11, 64
 # Each look at the held-back samples makes them a little less unseen, so a search that has them
-# tries less. A choice that fails on the calibration samples takes no look.
-_MOST_LOOKS, _FEWEST_TRIALS, _WORK_WITH_HELD_BACK = 12, 3, 6e10
+# tries less. A choice that fails on the calibration samples takes no look. A handful of trials
+# rarely finds anything, so a model that can afford no more has none.
+_MOST_LOOKS, _FEWEST_TRIALS, _WORK_WITH_HELD_BACK = 12, 6, 6e10
 
 
 @dataclass
@@ -78,8 +79,8 @@ class Climb:
         work = work_of(search.recipe.model.operators, len(search.bench.scorer.samples))
         trials, looks = min(int(_WORK // work), _MOST_TRIALS), _MOST_TRIALS
         if search.data.validation:
-            trials = min(trials, max(int(_WORK_WITH_HELD_BACK // work), _FEWEST_TRIALS))
-            looks = _MOST_LOOKS
+            trials = min(trials, int(_WORK_WITH_HELD_BACK // work))
+            looks = _MOST_LOOKS if trials >= _FEWEST_TRIALS else 0
         best, least = self.rung(high), value_of(program.cost, ladder.lowest)
         heights = range(max(high - _REACH, 1), high)[:: 1 if trials > _REACH else -1]
         for variant, height in islice(product(range(_MOST_TRIALS), heights), 2 * trials):
