@@ -36,7 +36,7 @@ def compensated(
     # The inputs with the most variance go first, while the most weights are left to move.
     order = np.argsort(np.einsum("gii->i", covariance), kind="stable")
     factor = np.linalg.cholesky(covariance[:, order[:, None], order])  # NumPy factors in float64.
-    steps = np.tile(weights[:, :, order].swapaxes(1, 2), len(grids)) / scale[:, None]
+    steps = np.tile(weights.take(order, 2).swapaxes(1, 2), len(grids)) / scale[:, None]
     integers, error = _round(steps, factor, first - zero, last - zero)
     error = (error * np.square(scale)).reshape(groups, len(grids), outputs)
     if precision.granularity is Granularity.layer:
