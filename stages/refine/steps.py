@@ -6,7 +6,7 @@ from functools import partial
 from threadpoolctl import threadpool_limits
 
 from pipeline.config import RangeRule, RefineConfig
-from pipeline.errors import UserError
+from pipeline.errors import UserError, some
 from pipeline.formats.samples import Data, Samples
 from pipeline.graph.liveness import divisible
 from pipeline.plan.recipe import Recipe
@@ -124,8 +124,8 @@ def _report(run: Run, judge: Judge, before: Recipe, after: Recipe) -> None:
             f"Equalization added {added} 1x1 depthwise operator(s), named */gate; "
             "refine.gates=false forbids that."
         )
-    if wide:
+    if kinds := dict.fromkeys(op.code for op in refined.model.operators if op.layer in wide):
         run.note(
-            f"Refinement runs {len(wide)} elementwise operator(s) wider than 8 bits; "
+            f"Refinement runs {len(wide)} small operator(s) wider than 8 bits ({some(kinds)}); "
             "solver.levels=[8] forbids that."
         )

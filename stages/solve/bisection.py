@@ -12,6 +12,7 @@ import numpy as np
 from pipeline.cache import Arrays
 from pipeline.config import Side
 from pipeline.engine.layer_errors import layer_errors
+from pipeline.engine.probe import work_of
 from pipeline.errors import UserError
 from pipeline.graph import Graph, Operator
 from pipeline.plan.recipe import Layers
@@ -22,6 +23,8 @@ from stages.solve.solver import Solver
 
 # The side is a coarse choice, which a few samples settle.
 SIDE_SAMPLES = 16
+# A model whose trial takes less work than this gets one more; see Probe.work.
+_SECOND_LOOK_WORK = 2e10
 
 
 def depths(graph: Graph) -> tuple[dict[Operator, int], int]:
@@ -57,6 +60,8 @@ def read_visq(path: Path) -> dict[str, float]:
 
 @dataclass
 class Bisection(Solver):
+    takes_sides = True
+
     def default_goal(self) -> Goal:
         return ErrorRatio("qerror_ratio", 0.5)
 
@@ -111,19 +116,32 @@ class Bisection(Solver):
                 depth |= dict.fromkeys(model.graphs[index].operators, depth[op])
         front = self.in_front(search, depth, deepest)
         search.record["side"] = "front" if front else "back"
-        best = None
-        low, high, tried = 0, deepest, set()
-        while (cut := (low + high) // 2) not in tried:
-            tried.add(cut)
+        tried: dict[int, Layers | None] = {}
+
+        def attempt(cut: int) -> bool:
             side = {op.layer: wide for op, d in depth.items() if (d <= cut if front else d >= cut)}
             layers = {name: p for name, p in narrow.items() if name not in side}
             layers |= search.choice(side)
             search.step(layers)
-            if passed := passes(layers):
-                best, search.record["cut"] = layers, cut
-            fewer = passed != widest
+            tried[cut] = layers if passes(layers) else None
+            return tried[cut] is not None
+
+        low, high = 0, deepest
+        while (cut := (low + high) // 2) not in tried:
+            fewer = attempt(cut) != widest
             low, high = (low, cut) if fewer == front else (cut, high)
-        return best
+        # The error need not fall with each further layer, so a failed cut may hide a better one.
+        failed = [cut for cut, layers in tried.items() if layers is None]
+        cheap = work_of(model.operators, len(search.bench.scorer.samples)) < _SECOND_LOOK_WORK
+        if failed and cheap and not widest:
+            cut = min(failed) - 1 if front else max(failed) + 1
+            if 0 < cut < deepest and cut not in tried:
+                attempt(cut)
+        passed = [cut for cut, layers in tried.items() if layers is not None]
+        if not passed:
+            return None
+        best = search.record["cut"] = min(passed) if front != widest else max(passed)
+        return tried[best]
 
     def in_front(self, search: Search, depth: dict[Operator, int], deepest: int) -> bool:
         """`auto` widens the half whose layers have the larger total absolute error."""

@@ -35,7 +35,7 @@ class Budget:
 
     def broken(self, spent: Mapping[str, float]) -> list[str]:
         return [
-            f"{spent[key]:.10g} for solver.{key}={limit}"
+            f"{spent[key]:.10g}{' bytes' * key.endswith('bytes')} for solver.{key}={limit}"
             for key, limit in self.limits.items()
             if spent[key] > limit
         ]

@@ -4,11 +4,12 @@ import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 from hydra.utils import get_method
 
-from pipeline.config import SolverConfig
+from pipeline.config import Side, SolverConfig
 from pipeline.engine.score import Metric, Score
 from pipeline.errors import UserError
 from pipeline.formats.samples import Data
@@ -46,6 +47,7 @@ def _checked(name: str, metric: Metric) -> Metric:
 class Solver(SolverConfig, Stage):
     """A solver is a subclass with a `solve` method."""
 
+    takes_sides: ClassVar[bool] = False
     checks = ("target",)
     needs = ("model", "recipe", "data")
     makes = ("solution",)
@@ -74,6 +76,8 @@ class Solver(SolverConfig, Stage):
             raise UserError(f"solver.metric: {error}") from error
 
     def run(self, run: Run, model: Model, recipe: Recipe, data: Data) -> Artifacts:
+        if (self.side is not Side.auto or self.visq_file) and not self.takes_sides:
+            run.note("solver.side and solver.visq_file have an effect only under solver=bisection.")
         budget = Budget(self.max_wide_share, self.max_bytes, self.max_activation_bytes)
         goal = goal_of(self) or (None if budget else self.default_goal())
         if recipe.widened and budget and budget.broken(budget.spent(recipe.build({}))):
@@ -126,4 +130,6 @@ class NoSolver(Solver):
     """Every layer has the default precision, or the one that the user gave it."""
 
     def solve(self, search: Search) -> Layers:
+        if self.qerror_ratio is not None:  # No error, as one sweep may cover several solvers.
+            search.run.note("solver=none does not search, so solver.qerror_ratio has no effect.")
         return {}
