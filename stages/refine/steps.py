@@ -124,7 +124,7 @@ def _report(run: Run, judge: Judge, before: Recipe, after: Recipe) -> None:
             f"Equalization added {added} 1x1 depthwise operator(s), named */gate; "
             "refine.gates=false forbids that."
         )
-    if kinds := dict.fromkeys(op.code for op in refined.model.operators if op.layer in wide):
+    if kinds := dict.fromkeys(op.code for op in after.model.operators if op.layer in wide):
         run.note(
             f"Refinement runs {len(wide)} small operator(s) wider than 8 bits ({some(kinds)}); "
             "solver.levels=[8] forbids that."
