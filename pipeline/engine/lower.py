@@ -19,6 +19,7 @@ from pipeline.targets.rule import LAYERS, NEED_BIAS
 
 # LiteRT's resolver has no version 1 of these.
 _FIRST_VERSION = {"BROADCAST_TO": 2}
+_MOVING = ("PAD", "RESHAPE", "SLICE", "SQUEEZE", "STRIDED_SLICE", "TRANSPOSE")
 
 
 def lower(model: Model, rounding: Mapping[Tensor, Grid] | None = None) -> Model:
@@ -42,6 +43,15 @@ class _Lowering:
         self.grids = {**own, **rounding}
         # A plan guards its divisors, so grids that only preview one do too.
         self.positive = positive_divisors(graph) & rounding.keys() if rounding else set()
+        for tensor in [op.outputs[0] for op in graph.operators if self.stays_on_grid(op)]:
+            del self.grids[tensor]
+
+    def stays_on_grid(self, op: Operator) -> bool:
+        """Whether an operator only moves values that already lie on its output's grid."""
+        if op.code not in _MOVING or op.outputs[0] not in self.grids:
+            return False
+        same = self.grids.get(op.sources[0]) == self.grids[op.outputs[0]]
+        return same and (op.outputs[0] in self.positive) == (op.sources[0] in self.positive)
 
     def run(self) -> Graph:
         inputs = tuple(self.before_rounding(tensor) for tensor in self.graph.inputs)
