@@ -13,7 +13,7 @@ from pipeline.graph import Array
 
 DEFAULT_SQNR_DB = 20.0
 # In standard errors. A choice must also pass on the many more calibration samples.
-MARGIN = 0.5
+MARGIN = 1 / 3
 ERROR_KEYS = ("qerror_ratio", "max_error", "min_sqnr_db", "max_top1_drop", "max_metric_drop")
 BUDGET_KEYS = ("max_wide_share", "max_bytes", "max_activation_bytes")
 
