@@ -125,7 +125,13 @@ def test_sensitivity_refinement_and_the_chosen_point(run, page, tmp_path):
     outcome = run(*classifier(tmp_path), "experiment=fast")
     shares = {"stem": {"activation": 0.1, "weights": 0.2}, "sum": {"activation": 0.7, "weights": 0}}
     front = [{"mae": 2 - n, "wide_mac_share": n, "chosen": n == 1} for n in range(2)]
-    step = {"name": "rounding", "kept": True, "mae_before": 2.0, "mae_after": 1.0}
+    step = {
+        "name": "rounding",
+        "kept": True,
+        "noise": "weights",
+        "mae_before": 2.0,
+        "mae_after": 1.0,
+    }
     record = outcome.result | {"solver": {"front": front}, "refine": {"steps": [step]}}
     model = outcome.model
     drawing = draw(model.main, layers_of(model, {}, shares))
@@ -134,7 +140,7 @@ def test_sensitivity_refinement_and_the_chosen_point(run, page, tmp_path):
     assert page.texts(".ranking a") == ["sum", "stem"]
     assert len(page.all("#chart-sensitivity .point")) == 4
     assert page.texts("#chart-front .legendtext") == ["front", "chosen"]
-    assert page.texts("#refinement td") == ["rounding", "kept", "2", "1"]
+    assert page.texts("#refinement td") == ["rounding", "kept", "weights", "2", "1"]
 
 
 def test_a_sweeps_report_links_its_runs_and_sorts(cli, page, tmp_path):

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from pipeline.graph import Array
 
 DEFAULT_SQNR_DB = 20.0
 # In standard errors. A choice must also pass on the many more calibration samples.
-MARGIN = 1 / 3
+MARGIN = 0.5
 ERROR_KEYS = ("qerror_ratio", "max_error", "min_sqnr_db", "max_top1_drop", "max_metric_drop")
 BUDGET_KEYS = ("max_wide_share", "max_bytes", "max_activation_bytes")
 
@@ -24,6 +25,8 @@ class Goal(ABC):
 
     key: str
     value: float
+    heavy_tailed: ClassVar[bool] = False
+    """Rare samples make most of the figure, so the calibration samples need a margin too."""
 
     def __str__(self) -> str:
         return f"solver.{self.key}={self.value:g}"
@@ -43,8 +46,8 @@ class Goal(ABC):
     def met(self, score: Score, baselines: "Baselines", margin: Array | float = 0) -> bool:
         return bool(np.all(self.excess(score, baselines).mean(0) + margin <= 0))
 
-    def margin(self, score: Score, baselines: "Baselines") -> Array:
-        """By condition, a share of the mean's standard error."""
+    def margin(self, score: Score, baselines: "Baselines", seen: Score) -> Array:
+        """By condition, a share of the mean's standard error. `seen` is the calibration score."""
         excess = self.excess(score, baselines)
         margin: Array = MARGIN * excess.std(0) / np.sqrt(max(len(excess) - 1, 1))
         return margin
@@ -112,6 +115,14 @@ class ErrorRatio(Goal):
 
 
 class MinSqnr(Goal):
+    heavy_tailed = True
+
+    def margin(self, score: Score, baselines: Baselines, seen: Score) -> Array:
+        """A whole standard error, from whichever samples spread more: few miss the rare ones."""
+        spreads = [self.excess(found, baselines).std(0) for found in (score, seen)]
+        margin: Array = np.maximum(*spreads) / np.sqrt(max(len(score.noise) - 1, 1))
+        return margin
+
     def excess(self, score: Score, baselines: Baselines) -> Array:
         excess: Array = score.noise - score.signal * 10 ** (-self.value / 10)
         excess /= score.signal.mean(0) + 1e-30

@@ -201,19 +201,19 @@ class Search:
 
         The kernels are slow, so they come last. A `rehearsal` leaves them out.
         """
-        benches = [self.rehearsal] if rehearsal else [self.rehearsal, self.proof]
-        return self.shortfall(self.bench, layers) <= 0 and all(
-            self._clears_margin(bench, layers) for bench in benches
-        )
+        benches = [self.bench, self.rehearsal, *([] if rehearsal else [self.proof])]
+        return all(self._clears_margin(bench, layers) for bench in benches)
 
     def _clears_margin(self, bench: Bench, layers: Layers) -> bool:
         assert self.goal is not None
-        goal, score = self.goal, bench.score(layers)
-        if not goal.met(score, bench) or self.data.validation is None:
+        goal, score, steers = self.goal, bench.score(layers), bench is self.bench
+        exempt = self.data.validation is None or (steers and not goal.heavy_tailed)
+        if exempt or not goal.met(score, bench):
             return goal.met(score, bench)
-        margin = goal.margin(self.rehearsal.score(layers), self.rehearsal)
+        simulated = bench if steers else self.rehearsal
+        margin = goal.margin(simulated.score(layers), simulated, self.bench.score(layers))
         return goal.met(score, bench, margin) or goal.met(
-            score, bench, np.minimum(margin, goal.largest_margin(self.rehearsal))
+            score, bench, np.minimum(margin, goal.largest_margin(simulated))
         )
 
     def settle(self, *tried: Layers) -> Layers:
