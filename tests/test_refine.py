@@ -278,6 +278,20 @@ def test_a_variance_runs_wide(run, tmp_path, target):
     assert "square" in outcome.result["refine"]["wide_layers"]
 
 
+@TARGETS
+def test_squares_beyond_16_bits_are_float_unless_that_is_ruled_out(run, tmp_path, target):
+    n = Net()
+    x = n.input(1, 16, 256)
+    variance = n.reduce("MEAN", n.add("MUL", [x, x], x.shape, name="square"), [2], keep=True)
+    scale = n.map("RSQRT", n.map("ADD", variance, 1e-5))
+    rows = n.normal(40, 1, 16, 256, std=0.3)
+    rows[:, :, 0, 7] = 200
+    files = n.save(tmp_path, scale, n.dense(n.dense(x, 4096), 8), x0=rows)
+    settings = *files, *PLAIN, target, "dump.min_sqnr_db=null"
+    assert run(*settings).result["layers"]["square"] == "float32"
+    assert run(*settings, "solver.levels=[8,16]").result["layers"]["square"] != "float32"
+
+
 def test_operators_of_branches_do_not_count_as_added(run, tmp_path):
     n = Net()
     x = n.dense(n.input(*flow.ROW), 8)

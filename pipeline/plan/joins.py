@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from pipeline.graph import DType, Graph, Model, Operator, Range, Tensor
 from pipeline.graph.parts import joined_from
-from pipeline.plan.levels import at_level, available
+from pipeline.plan.levels import at_level
 from pipeline.plan.limits import span_of
 from pipeline.plan.scheme import Scheme
 from pipeline.targets import FLOAT, Precision
@@ -23,7 +23,7 @@ TOLERATED = {8: 6.0, 16: 256.0}
 def wide_joins(model: Model, scheme: Scheme, spans: Mapping[Tensor, Range]) -> dict[str, Precision]:
     """The precision of each uneven join, and of what follows it up to an output."""
     graph, default, target = model.main, scheme.default, scheme.target
-    floats = scheme.allow_float and (32 in scheme.levels or [*scheme.levels] == available(target))
+    floats = scheme.float_as_last_resort
     found = {}
     for op, ratio in _ratios(graph, scheme, spans).items():
         if ratio <= TOLERATED[default.dtype.bits]:

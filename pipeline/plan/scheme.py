@@ -26,6 +26,8 @@ class Scheme:
     save_min_max: bool = False
     levels: tuple[int, ...] = (8, 16)
     """What the run may choose without being told to."""
+    float_as_last_resort: bool = True
+    """Whether an operator may be float where 16 bits fail, on a target without that level too."""
 
     def precision(self, op: Operator) -> Precision:
         """What an operator runs in, unless a solver chooses otherwise."""
@@ -52,6 +54,7 @@ class Scheme:
         if config.TF_style_maxpool and not target.rules["MAX_POOL_2D"].tie:
             target = replace(target, rules={**target.rules, "MAX_POOL_2D": Rule(Tie.FORWARD)})
         border = DType.float32 if config.guards else dtype
+        levels = allowed_levels(config.levels, target)
         return Scheme(
             target,
             default,
@@ -61,7 +64,8 @@ class Scheme:
             config.guards,
             config.allow_float,
             config.save_min_max,
-            tuple(allowed_levels(config.levels, target)),
+            tuple(levels),
+            config.allow_float and (config.levels is None or 32 in levels),
         )
 
 

@@ -8,8 +8,9 @@ In a variance: squaring doubles the bits that a range needs, so nearly every squ
 
 from dataclasses import replace
 
-from pipeline.graph import Graph, Operator, Tensor
+from pipeline.graph import DType, Graph, Operator, Tensor
 from pipeline.plan.levels import at_level
+from pipeline.plan.ranges import HEADROOM
 from pipeline.plan.recipe import Recipe
 from pipeline.targets import FLOAT
 
@@ -53,8 +54,24 @@ def with_wide_variances(recipe: Recipe) -> Recipe:
                 reader.code in _AFTER_SQUARES and reader.outputs[0].size < op.outputs[0].size
             ):
                 chain.append(reader)
-            found += chain if len(chain) > 1 else []
-    return _widened(recipe, found, floats=recipe.scheme.allow_float and 32 in recipe.scheme.levels)
+            found += [chain] if len(chain) > 1 else []
+    floats = recipe.scheme.allow_float and 32 in recipe.scheme.levels
+    wide = _widened(recipe, [op for chain in found for op in chain], floats=floats)
+    if wide is recipe or not recipe.scheme.float_as_last_resort:
+        return wide
+    lost = (op for chain in found if _beyond_16_bits(recipe, *chain[:2]) for op in chain[:2])
+    return replace(wide, widened={**wide.widened, **{op.layer: FLOAT for op in lost}})
+
+
+def _beyond_16_bits(recipe: Recipe, square: Operator, reduction: Operator) -> bool:
+    """Whether one huge square, as some language models have, leaves the others under a step."""
+    squares, sums = (
+        recipe.ranges.observed.get(op.outputs[0], (0, 0)) for op in (square, reduction)
+    )
+    terms = square.outputs[0].size / reduction.outputs[0].size if reduction.code == "SUM" else 1
+    # A row of zeros, such as padding, says nothing of the small variances that matter.
+    small = max(sums[0], sums[1] / 1000) / terms
+    return HEADROOM * squares[1] / DType.int16.limits[1] > 4 * small
 
 
 def _widened(recipe: Recipe, operators: list[Operator], *, floats: bool) -> Recipe:
