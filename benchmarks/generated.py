@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.formats.writer import write_model
+from pipeline.formats.flatbuffer.writer import write_model
 from pipeline.graph import DType, Graph, Model, Signature, Tensor, constant
 from pipeline.graph.builder import Builder
 from pipeline.graph.operator import Activation

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from benchmarks.corpus import ROOT
 from benchmarks.processes import Measured, measure
-from pipeline.formats.reader import read_model
-from pipeline.formats.writer import write_model
+from pipeline.formats.flatbuffer.reader import read_model
+from pipeline.formats.flatbuffer.writer import write_model
 from pipeline.graph import Signature
-from stages.load.normalize import normalize
+from pipeline.rewrite.normalize import normalize
 
 REQUIREMENT = "litert-quantizer==0.11.0"
 

@@ -1,4 +1,5 @@
-# `solver` comes before the groups that override it.
+# This is the order in which the groups are merged: `solver` comes before those that override it.
+# The running order follows from what each stage needs and makes.
 defaults:
   - schema
   - _self_
@@ -6,6 +7,7 @@ defaults:
   - model: demo
   - load: model
   - target: auto
+  - rewrite: full
   - data: file
   - calibrate: minmax
   - propagate: full

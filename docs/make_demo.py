@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pipeline.formats.writer import write_model
+from pipeline.formats.flatbuffer.writer import write_model
 from pipeline.graph import DType, Format, Graph, Model, Tensor, constant
 from pipeline.graph.builder import Builder
 from pipeline.graph.operator import Activation

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pipeline.api import Result, UserError, quantize
+    from pipeline.api import Result, quantize
+    from pipeline.errors import UserError
 
 __version__ = "0.1.0"
 __all__ = ["Result", "UserError", "quantize"]

@@ -14,18 +14,19 @@ from numpy.typing import ArrayLike
 from omegaconf import DictConfig, OmegaConf
 from threadpoolctl import threadpool_limits
 
-from pipeline.cache import write_npz
-from pipeline.compose import compose_config, quoted
+from pipeline.analysis.cost import Cost
+from pipeline.compose.loader import compose_config, quoted
 from pipeline.errors import UserError
-from pipeline.files import write_text
 from pipeline.formats.datasets.inputs import Inputs
 from pipeline.formats.datasets.memory import open_memory
-from pipeline.formats.reader import read_model
-from pipeline.graph.cost import Cost
-from pipeline.run import Run, log, read_record
-from pipeline.runner import execute
+from pipeline.formats.flatbuffer.reader import read_model
+from pipeline.report.summary import summary
+from pipeline.run.cache import write_npz
+from pipeline.run.context import Run, log
+from pipeline.run.record import read_record
+from pipeline.run.runner import execute
 from pipeline.stage import literal
-from pipeline.summary import summary
+from pipeline.util.files import write_text
 
 __all__ = ["Result", "UserError", "launch", "quantize"]
 

@@ -4,7 +4,10 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from functools import reduce
+from operator import getitem
+from types import MappingProxyType
+from typing import Any, ClassVar, TypeVar, cast
 
 from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf
@@ -13,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pipeline.errors import UserError, suggestion
 
 Artifacts = Mapping[str, Any]
+Made = TypeVar("Made")
 
 
 class Stage:
@@ -24,7 +28,11 @@ class Stage:
     needs: ClassVar[tuple[str, ...]] = ()
     makes: ClassVar[tuple[str, ...]] = ()
     checks: ClassVar[tuple[str, ...]] = ()
-    """What `check` needs."""
+    """The artifacts that `check` needs."""
+    borrows: ClassVar[tuple[str, ...]] = ()
+    """The keys of other groups that it reads, such as "solver.levels", or whole groups."""
+    borrowed: Mapping[str, Any] = MappingProxyType({})
+    """The values of those keys. The runner sets them before `check`."""
     unkeyed: ClassVar[tuple[str, ...]] = ()
     """Keys that the cache ignores, such as paths: it goes by what `Run.reads` finds there."""
     cacheable: ClassVar[bool] = False
@@ -39,33 +47,39 @@ class Stage:
         raise NotImplementedError
 
 
-def make_stage(group: str, values: dict[str, Any]) -> Stage:
-    """Instantiate a group's `_target_`. A dataclass has its keys and types checked."""
+def make_stage(group: str, settings: Mapping[str, Any]) -> Stage:
+    """Instantiate the `_target_` of one group of a resolved config."""
+    name = settings[group]["_target_"]
     try:
-        kind = get_class(values["_target_"])
+        kind = get_class(name)
     except (ImportError, ValueError) as error:
         reason = str(error).splitlines()[0] + (f" {error.__cause__}" if error.__cause__ else "")
         raise UserError(f"{group}._target_: {reason}") from error
     if not issubclass(kind, Stage):
-        raise UserError(f"{group}._target_: {values['_target_']} is not a pipeline.stage.Stage.")
+        raise UserError(f"{group}._target_: {name} is not a pipeline.stage.Stage.")
+    stage = instantiate(kind, group, settings[group])
+    stage.borrowed = {key: reduce(getitem, key.split("."), settings) for key in kind.borrows}
+    return stage
+
+
+def instantiate(kind: type[Made], group: str, values: Mapping[str, Any]) -> Made:
+    """Make an object from a group's keys. A dataclass has the keys and their types checked."""
+    keys = list(inspect.signature(kind).parameters)
+    given = {k: v for k, v in values.items() if k in keys or k not in ("_target_", "enabled")}
     if not dataclasses.is_dataclass(kind):
-        own = {key: value for key, value in values.items() if key not in ("_target_", "enabled")}
         try:
-            inspect.signature(kind).bind(**own)
+            inspect.signature(kind).bind(**given)
         except TypeError as error:
             raise UserError(f"{group}: {values['_target_']} {error}.") from error
-        return kind(**own)
-    keys = [field.name for field in dataclasses.fields(kind)]
-    given = {k: v for k, v in values.items() if k in keys or k not in ("_target_", "enabled")}
+        return kind(**given)
     if unknown := [key for key in given if key not in keys]:
         raise unknown_key(f"{group}.{unknown[0]}", keys)
     typed = OmegaConf.structured(kind)
     try:
         typed.merge_with(literal(given))
-        stage: Stage = OmegaConf.to_object(typed)
+        return cast(Made, OmegaConf.to_object(typed))
     except OmegaConfBaseException as error:
         raise config_error(error, f"{group}.") from error
-    return stage
 
 
 def literal(value: Any) -> Any:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from shared import ROOT
 
-from pipeline.compose import compose_config
-from pipeline.formats.reader import read_model
-from pipeline.runner import execute
+from pipeline.compose.loader import compose_config
+from pipeline.formats.flatbuffer.reader import read_model
+from pipeline.run.runner import execute
+from tests.support.shared import ROOT
 
 
 @pytest.fixture(autouse=True)

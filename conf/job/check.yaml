@@ -1,4 +1,4 @@
-_target_: stages.dump.review.check.Check
+_target_: stages.jobs.check.Check
 stages: [job]
 # Config files, or folders of them. Without any, the command line's own config is checked.
 paths: []

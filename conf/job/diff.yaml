@@ -1,4 +1,4 @@
-_target_: stages.dump.review.diff.Diff
+_target_: stages.jobs.diff.Diff
 stages: [job]
 # Each a run directory, or an experiment file, which is then run.
 before_path: null

@@ -1,6 +1,6 @@
 # @package _global_
 job:
-  _target_: stages.dump.review.evaluate.Evaluate
+  _target_: stages.jobs.evaluate.Evaluate
   stages: [load, data, job]
   quantized_path: null
   # How many of the samples the layers are compared on.

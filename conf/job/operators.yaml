@@ -1,5 +1,5 @@
 # Lists the model's operators, as circle-operator does.
-_target_: stages.dump.operators.ListOperators
+_target_: stages.jobs.operators.ListOperators
 stages: [load, job]
 codes: true
 names: true

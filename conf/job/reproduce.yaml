@@ -1,4 +1,4 @@
-_target_: stages.dump.review.reproduce.Reproduce
+_target_: stages.jobs.reproduce.Reproduce
 stages: [job]
 run_path: null
 # The folder that holds the model and the data now, if they have moved.

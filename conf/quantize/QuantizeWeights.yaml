@@ -2,6 +2,5 @@
 defaults:
   - _without_data
 
-_target_: stages.quantize.direct.Direct
+_target_: stages.quantize.data_free.DataFree
 algorithm: QuantizeWeights
-selected: {QuantizeWeights: true}

@@ -1,3 +1,2 @@
 _target_: stages.quantize.minmax.QuantizeWithMinMax
 algorithm: QuantizeWithMinMax
-selected: {QuantizeWithMinMax: true}

@@ -2,7 +2,6 @@
 defaults:
   - _without_data
 
-_target_: stages.quantize.direct.Direct
+_target_: stages.quantize.data_free.DataFree
 algorithm: Requantize
-selected: {Requantize: true}
 input_model_dtype: int8

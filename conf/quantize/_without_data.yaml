@@ -11,5 +11,3 @@ refine:
   enabled: false
 solver:
   enabled: false
-quantize:
-  solver: ${solver}

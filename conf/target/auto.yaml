@@ -1,2 +1,1 @@
-_target_: stages.load.target.SelectTarget
-name: auto
+_target_: pipeline.targets.auto.Auto

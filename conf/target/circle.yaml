@@ -1,2 +1,1 @@
-_target_: stages.load.target.SelectTarget
-name: circle
+_target_: pipeline.targets.circle.Circle

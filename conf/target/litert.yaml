@@ -1,2 +1,1 @@
-_target_: stages.load.target.SelectTarget
-name: litert
+_target_: pipeline.targets.litert.LiteRT

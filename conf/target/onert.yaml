@@ -1,2 +1,1 @@
-_target_: stages.load.target.SelectTarget
-name: onert
+_target_: pipeline.targets.onert.Onert

@@ -12,7 +12,6 @@ from pipeline.config.stages import (
     CalibrationMode,
     DumpConfig,
     JobConfig,
-    LoadConfig,
     ModelConfig,
     PropagateConfig,
     Propagation,
@@ -20,8 +19,6 @@ from pipeline.config.stages import (
     RefineConfig,
     Side,
     SolverConfig,
-    TargetConfig,
-    TargetName,
 )
 
 __all__ = [
@@ -32,7 +29,6 @@ __all__ = [
     "DataConfig",
     "DumpConfig",
     "JobConfig",
-    "LoadConfig",
     "ModelConfig",
     "PropagateConfig",
     "Propagation",
@@ -42,8 +38,6 @@ __all__ = [
     "Side",
     "SolverConfig",
     "StageConfig",
-    "TargetConfig",
-    "TargetName",
     "schema",
 ]
 
@@ -51,14 +45,15 @@ __all__ = [
 def schema() -> dict[str, Any]:
     """The root config. Stages that revise one artifact run in this order.
 
-    `job` and `solver` stay open, so that a YAML file can add its class's own keys. They are
-    checked against that class when the stage is made.
+    `job`, `target` and `solver` stay open, so that a YAML file can add its class's own keys.
+    They are checked against that class when the stage is made.
     """
     return {
         "job": asdict(JobConfig()),
         "model": ModelConfig,
-        "load": LoadConfig,
-        "target": TargetConfig,
+        "load": StageConfig,
+        "target": asdict(StageConfig()),
+        "rewrite": StageConfig,
         "data": DataConfig,
         "calibrate": CalibrateConfig,
         "quantize": QuantizeConfig,

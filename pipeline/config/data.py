@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import auto
 from typing import Any
 
-from pipeline.choice import Choice
 from pipeline.config.base import StageConfig
+from pipeline.util.choice import Choice
 
 
 class DataFormat(Choice):

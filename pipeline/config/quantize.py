@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from enum import auto
 from typing import Any
 
-from pipeline.choice import Choice
 from pipeline.config.base import StageConfig
-from pipeline.graph import DType
-from pipeline.targets import Granularity
+from pipeline.errors import UserError
+from pipeline.graph import DType, Granularity
+from pipeline.util.choice import Choice
 
 
 class Algorithm(Choice):
@@ -44,8 +44,16 @@ class QuantizeConfig(StageConfig):
     hybrid: bool = False
     allow_float: bool = True
     guards: bool = True
-    levels: list[Any] | None = "${solver.levels}"  # type: ignore[assignment]
-    selected: dict[str, bool] = field(default_factory=dict)
-    """Each option of the group adds its name, which shows when Hydra merged several."""
-    solver: Any = None
-    """The solver's keys, for the algorithms that refuse them."""
+
+    def result_type(
+        self, given: DType, allowed: list[DType], target: str, default: DType | None = None
+    ) -> DType:
+        """The type to convert to, by default the first allowed. Raises a `UserError` otherwise."""
+        wanted = self.output_model_dtype or default or allowed[0]
+        if self.input_model_dtype is not given or wanted not in allowed:
+            raise UserError(
+                f"quantize={self.algorithm} cannot go from {self.input_model_dtype} to {wanted} on "
+                f"target={target}. It goes from {given} (quantize.input_model_dtype) "
+                f"to {' or '.join(map(str, allowed))} (quantize.output_model_dtype)."
+            )
+        return wanted

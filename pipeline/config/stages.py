@@ -4,16 +4,8 @@ from dataclasses import dataclass, field
 from enum import auto
 from typing import Any
 
-from pipeline.choice import Choice
 from pipeline.config.base import StageConfig
-from pipeline.config.quantize import QuantizeConfig
-
-
-class TargetName(Choice):
-    auto = 1
-    circle = 2
-    litert = 3
-    onert = 4
+from pipeline.util.choice import Choice
 
 
 class CalibrationMode(Choice):
@@ -66,16 +58,6 @@ class ModelConfig:
 
 
 @dataclass
-class LoadConfig(StageConfig):
-    path: str = "${model.path}"
-
-
-@dataclass
-class TargetConfig(StageConfig):
-    name: TargetName = TargetName.auto
-
-
-@dataclass
 class CalibrateConfig(StageConfig):
     mode: CalibrationMode = CalibrationMode.minmax
     min_percentile: float = 1.0
@@ -83,8 +65,6 @@ class CalibrateConfig(StageConfig):
     moving_avg_batch: int = 16
     moving_avg_const: float = 0.1
     rounded_weights: bool = False
-    recorded: bool = "${dump.recorded}"  # type: ignore[assignment]
-    quantize: QuantizeConfig = "${quantize}"  # type: ignore[assignment]
 
 
 @dataclass
@@ -119,11 +99,10 @@ class SolverConfig(StageConfig):
     max_wide_share: float | None = None
     max_bytes: int | None = None
     max_activation_bytes: int | None = None
-    levels: list[Any] | None = None
+    levels: Any = None
     side: Side = Side.auto
     visq_file: str | None = None
     cost_table: str | None = None
-    intermediate_models: bool = "${dump.intermediate_models}"  # type: ignore[assignment]
 
 
 @dataclass
@@ -143,3 +122,7 @@ class CacheConfig:
     enabled: bool = True
     dir: str | None = None
     max_bytes: int = 2 * 2**30
+
+
+ERROR_KEYS = ("qerror_ratio", "max_error", "min_sqnr_db", "max_top1_drop", "max_metric_drop")
+BUDGET_KEYS = ("max_wide_share", "max_bytes", "max_activation_bytes")

@@ -7,22 +7,20 @@ from itertools import chain
 
 import numpy as np
 
+from pipeline.analysis.control_flow import called, has_variables, is_stateful
+from pipeline.analysis.range_clamping import picks_in_rows
 from pipeline.engine.session import Session
-from pipeline.engine.workers import each
 from pipeline.formats.samples import Samples
-from pipeline.graph import Array, DType, Graph, Model, Operator, Tensor
+from pipeline.graph import Array, DType, Graph, Model, Operator, Tensor, Trait
 from pipeline.graph.builder import Builder
-from pipeline.plan.control import called, has_variables, is_stateful
-from pipeline.plan.limits import picks_in_rows
-from pipeline.plan.weights import FLT_MAX
-from pipeline.progress import track
+from pipeline.graph.tensor import FLT_MAX
+from pipeline.util.progress import track
+from pipeline.util.workers import each
 
-# Operators that make NaN out of finite values. XNNPACK's reductions do not say when they meet one.
-_PARTIAL = ("SQRT", "RSQRT", "LOG", "DIV", "POW", "FLOOR_DIV", "FLOOR_MOD")
 # A SOFTMAX row whose maximum is below this is wholly masked.
 _MASKED = -1e3
 
-LOW, HIGH, BELOW, ABOVE, FLOOR = range(5)
+LOW, HIGH, BELOW, ABOVE, ROW_MAXIMUM = range(5)
 """The columns of a record: the finite extremes, whether there was an infinity below or above,
 and the lowest maximum of a row. NaN stands for no value."""
 
@@ -50,11 +48,11 @@ def extremes(model: Model, samples: Samples) -> dict[Tensor, Array]:
 
 def _logits(graph: Graph) -> dict[Tensor, None]:
     """The tensors in which only the values near each row's maximum matter."""
-    inputs = (op.sources[0] for op in graph.operators if op.code == "SOFTMAX" or picks_in_rows(op))
+    inputs = (op.operands[0] for op in graph.operators if op.code == "SOFTMAX" or picks_in_rows(op))
     return dict.fromkeys(t for t in inputs if t.is_float and t.shape and not t.is_constant)
 
 
-def _floor(row_maxima: Array) -> float:
+def _lowest_maximum(row_maxima: Array) -> float:
     kept = row_maxima[row_maxima > _MASKED]
     return float(kept.min()) if kept.size else np.nan
 
@@ -80,24 +78,27 @@ def _inside(model: Model, tensors: list[Tensor], samples: Samples) -> dict[Tenso
         watch(op.outputs)
     flat = [end for tensor in tensors for end in ends[tensor]]
     packed = b.add("PACK", flat, [len(flat)], "PackOptions", valuesCount=len(flat))
-    risky = [op.outputs[0] for op in graph.operators if op.code in _PARTIAL]
+    # XNNPACK's reductions do not say when they meet a NaN.
+    risky = [op.outputs[0] for op in graph.operators if op.has(Trait.MAKES_NAN)]
     outputs = packed, *rows.values(), *risky
     session = Session.simulating(model, Graph(graph.inputs, outputs, tuple(b.operators)))
 
     def run(sample: Sequence[Array]) -> tuple[Array, list[float], bool]:
         first, *rest = session.run(sample)
         has_nan = any(np.isnan(values).any() for values in rest[len(rows) :])
-        return first, list(map(_floor, rest[: len(rows)])), has_nan
+        return first, list(map(_lowest_maximum, rest[: len(rows)])), has_nan
 
-    pairs, floors, nans = zip(*track(each(run, samples), "calibrate", len(samples)), strict=True)
+    pairs, row_maxima, nans = zip(
+        *track(each(run, samples), "calibrate", len(samples)), strict=True
+    )
     if any(nans):
         return {}
     records = np.zeros((len(tensors), len(samples), 5), np.float32)
     records[..., :2] = np.reshape(pairs, (len(samples), -1, 2)).swapaxes(0, 1)
-    records[..., FLOOR] = np.nan
+    records[..., ROW_MAXIMUM] = np.nan
     found = dict(zip(tensors, records, strict=True))
-    for tensor, column in zip(rows, zip(*floors, strict=True), strict=True):
-        found[tensor][:, FLOOR] = column
+    for tensor, column in zip(rows, zip(*row_maxima, strict=True), strict=True):
+        found[tensor][:, ROW_MAXIMUM] = column
     finite = np.abs(records[..., :2]).max((1, 2)) < FLT_MAX
     return {tensor: found[tensor] for tensor, ok in zip(tensors, finite, strict=True) if ok}
 
@@ -105,8 +106,12 @@ def _inside(model: Model, tensors: list[Tensor], samples: Samples) -> dict[Tenso
 def record_of(values: Array, *, logits: bool = False) -> Array:
     finite = values[np.abs(values) < FLT_MAX]
     ends = (finite.min(), finite.max()) if finite.size else (np.nan, np.nan)
-    floor = _floor(np.asarray(values.max(-1))) if logits and values.size else np.nan
-    return np.array([*ends, (values <= -FLT_MAX).any(), (values >= FLT_MAX).any(), floor], "f4")
+    lowest_maximum = (
+        _lowest_maximum(np.asarray(values.max(-1))) if logits and values.size else np.nan
+    )
+    return np.array(
+        [*ends, (values <= -FLT_MAX).any(), (values >= FLT_MAX).any(), lowest_maximum], "f4"
+    )
 
 
 @dataclass
@@ -126,7 +131,7 @@ class _Observer:
         bodies = {model.graphs[index] for op in self.followed for index in op.subgraphs}
         for graph in (model.main, *bodies):
             recorded = [t for t in graph.activations if t.is_float and t not in skip]
-            passed = [t for op in graph.operators if op in self.followed for t in op.sources]
+            passed = [t for op in graph.operators if op in self.followed for t in op.operands]
             fetched = list(dict.fromkeys((*graph.outputs, *recorded, *passed)))
             session = Session.simulating(model, replace(graph, outputs=tuple(fetched)))
             self.watched[graph] = _Watched(session, fetched, recorded, _logits(graph))
@@ -145,7 +150,7 @@ class _Observer:
         seen += [(t, record_of(values[t], logits=t in watched.logits)) for t in watched.recorded]
         for op in graph.operators:
             if op in self.followed:
-                self.follow(op, [values[tensor] for tensor in op.sources], seen)
+                self.follow(op, [values[tensor] for tensor in op.operands], seen)
         return [values[tensor] for tensor in graph.outputs]
 
     def follow(self, op: Operator, inputs: list[Array], seen: list[tuple[Tensor, Array]]) -> None:
@@ -160,7 +165,7 @@ class _Observer:
 
 def _can_follow(model: Model, op: Operator) -> bool:
     """A graph that shares variables with its caller cannot run on its own."""
-    if op.code not in ("IF", "WHILE") or any(t.dtype is DType.other for t in op.sources):
+    if op.code not in ("IF", "WHILE") or any(t.dtype is DType.other for t in op.operands):
         return False
     reached = [model.graphs[index] for index in op.subgraphs]
     for graph in reached:

@@ -8,12 +8,11 @@ import numpy as np
 
 from pipeline.engine.score import decibels
 from pipeline.engine.session import Session
-from pipeline.engine.workers import each
 from pipeline.formats.samples import Samples
-from pipeline.graph import Array, Model, Tensor
-from pipeline.graph.operator import CONVERSIONS
-from pipeline.plan.weights import FLT_MAX
-from pipeline.progress import track
+from pipeline.graph import Array, Model, Tensor, Trait
+from pipeline.graph.tensor import FLT_MAX
+from pipeline.util.progress import track
+from pipeline.util.workers import each
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,8 @@ def _named(model: Model) -> dict[str, Tensor]:
     found = {}
     for tensor, op in graph.producer.items():
         if counts[tensor.name] == 1 and (tensor.is_float or tensor.is_quantized):
-            converted = op.code in CONVERSIONS and op.sources[0] in graph.producer
-            found[tensor.name] = op.sources[0] if converted else tensor
+            converted = op.has(Trait.CONVERTS) and op.operands[0] in graph.producer
+            found[tensor.name] = op.operands[0] if converted else tensor
     return found
 
 

@@ -12,14 +12,14 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from pipeline.analysis.liveness import Liveness, divisible
+from pipeline.analysis.parts import output_parts
 from pipeline.engine.score import aligned
 from pipeline.engine.session import Session
-from pipeline.engine.workers import each
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Graph, Grid, Model, Operator, Tensor
-from pipeline.graph.liveness import Liveness, divisible
-from pipeline.graph.parts import output_parts
-from pipeline.progress import track
+from pipeline.util.progress import track
+from pipeline.util.workers import each
 
 # Work is counted in multiply-accumulates, so that what a run tries depends on no clock. These are
 # the equivalents of moving an element, of running an operator or a piece, and of building one.

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.analysis.parts import Part, output_parts
 from pipeline.engine.session import Session
-from pipeline.engine.workers import each
 from pipeline.errors import UserError
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Model
-from pipeline.graph.parts import Part, output_parts
-from pipeline.plan.weights import FLT_MAX
+from pipeline.graph.tensor import FLT_MAX
+from pipeline.util.workers import each
 
 # The float outputs are kept between candidates up to this size, and run again beyond it.
 KEPT_BYTES = 2**26
@@ -56,6 +56,18 @@ class Score:
     @property
     def worst_sqnr_db(self) -> float:
         return min(self.part_sqnr_db)
+
+    @property
+    def drop(self) -> float:
+        """The loss of top-1, or of the user's metric."""
+        return float((self.hits[:, 0] - self.hits[:, 1]).mean())
+
+    def describe(self, figure: str) -> str:
+        """One of the three figures above, in words."""
+        if figure == "drop":
+            return f"a drop of {self.drop:.4g} (from {self.hits[:, 0].mean():.4g})"
+        sqnr = f"{self.worst_sqnr_db:.1f} dB on the worst output"
+        return f"an MAE of {self.mae:.4g}" if figure == "mae" else sqnr
 
     def arrays(self) -> Mapping[str, Array]:
         return vars(self)

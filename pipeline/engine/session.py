@@ -6,17 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pipeline.engine.lower import lower
+from pipeline.analysis.control_flow import has_variables, is_stateful
+from pipeline.engine.simulation import lower
 from pipeline.errors import UserError
-from pipeline.formats.writer import serialize
-from pipeline.graph import Array, DType, Format, Graph, Grid, Model, Tensor
+from pipeline.formats.flatbuffer.writer import serialize
+from pipeline.graph import Array, DType, Graph, Grid, Model, Tensor
+from pipeline.graph.arithmetic import round_onto
 from pipeline.graph.builder import Builder
-from pipeline.plan.arithmetic import round_onto
-from pipeline.plan.control import has_variables, is_stateful
 
 _starting = threading.Lock()
 
@@ -34,14 +35,6 @@ class Session:
         self._local = threading.local()
 
     @staticmethod
-    def of(model: Model) -> "Session":
-        """The nearest to what users run: LiteRT's own kernels, or else the simulation."""
-        if model.format is not Format.tflite:
-            return Session.simulating(model)
-        # Some custom operators exist in XNNPACK alone.
-        return Session(model, delegate=any(op.code == "CUSTOM" for op in model.operators))
-
-    @staticmethod
     def simulating(
         model: Model, graph: Graph | None = None, rounding: Mapping[Tensor, Grid] | None = None
     ) -> "Session":
@@ -53,16 +46,11 @@ class Session:
         with _explained():
             return self._run(inputs, resume)
 
-    def prepare(self) -> None:
-        """Raise an error if the runtime rejects the model."""
-        with _explained():
-            self._interpreter([tensor.shape for tensor in self.graph.inputs])
-
     def _run(self, inputs: Sequence[Array], resume: bool) -> list[Array]:
         local, shapes = self._local, [values.shape for values in inputs]
         # Only a new interpreter resets resource variables.
         if getattr(local, "shapes", None) != shapes or (self._has_variables and not resume):
-            local.interpreter, local.shapes = self._interpreter(shapes), shapes
+            local.interpreter, local.shapes = self._allocated(shapes), shapes
             local.inputs = [entry["index"] for entry in local.interpreter.get_input_details()]
             local.outputs = [entry["index"] for entry in local.interpreter.get_output_details()]
         interpreter = local.interpreter
@@ -80,22 +68,28 @@ class Session:
             )
         return [t.values if t.is_constant else found[t] for t in self.graph.outputs]
 
-    def _interpreter(self, shapes: list[tuple[int, ...]]) -> Any:
-        with _starting:
-            _greet()
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
-        resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        interpreter = Interpreter(
-            model_content=self._content,
-            num_threads=1,
-            experimental_op_resolver_type=OpResolverType.AUTO if self._delegate else resolver,
-        )
+    def _allocated(self, shapes: list[tuple[int, ...]]) -> Any:
+        interpreter = _interpreter(self._delegate, model_content=self._content)
         if shapes != [tensor.shape for tensor in self.graph.inputs]:
             for details, shape in zip(interpreter.get_input_details(), shapes, strict=True):
                 interpreter.resize_tensor_input(details["index"], shape)
         interpreter.allocate_tensors()
         return interpreter
+
+
+def load_file(path: Path, *, delegate: bool) -> None:
+    """Raise a `UserError` if LiteRT rejects a file. The file is mapped, not copied."""
+    with _explained():
+        _interpreter(delegate, model_path=str(path)).allocate_tensors()
+
+
+def _interpreter(delegate: bool, **model: object) -> Any:
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    with _starting:
+        _greet()
+    resolver = OpResolverType.AUTO if delegate else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    return Interpreter(**model, num_threads=1, experimental_op_resolver_type=resolver)
 
 
 @contextmanager

@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
-from typing import Any
 
 from pipeline.graph.operator import Operator
 from pipeline.graph.tensor import Tensor
@@ -16,6 +15,16 @@ class Format(Enum):
 
     circle = ".circle"
     tflite = ".tflite"
+
+    @property
+    def can_compress(self) -> bool:
+        """Whether the schema can mark a tensor as compressed."""
+        return self is Format.circle
+
+    @property
+    def signs_hybrid_bytes(self) -> bool:
+        """Whether uint8 weights without a zero point, under float activations, stand for int8."""
+        return self is Format.tflite
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +38,7 @@ class Graph:
 
     @cached_property
     def tensors(self) -> list[Tensor]:
-        used = (t for op in self.operators for t in (*op.sources, *op.outputs))
+        used = (t for op in self.operators for t in (*op.operands, *op.outputs))
         return list(dict.fromkeys((*self.inputs, *used, *self.outputs)))
 
     @cached_property
@@ -46,7 +55,7 @@ class Graph:
         """The distinct operators that read each tensor."""
         found: dict[Tensor, list[Operator]] = defaultdict(list)
         for op in self.operators:
-            for tensor in dict.fromkeys(op.sources):
+            for tensor in dict.fromkeys(op.operands):
                 found[tensor].append(op)
         return found
 
@@ -84,6 +93,8 @@ class Signature:
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """The content of a model file. Users call its entry graphs, which may call the others."""
+
     graphs: tuple[Graph, ...]
     format: Format = Format.tflite
     signatures: tuple[Signature, ...] = ()
@@ -91,7 +102,6 @@ class Model:
     metadata: tuple[tuple[str, bytes], ...] = ()
     attachments: tuple[tuple[str, bytes], ...] = ()
     """The files of a zip archive appended to the model, such as label maps."""
-    extra: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def entries(self) -> list[int]:
@@ -129,7 +139,8 @@ class Model:
         return self.with_graphs(graph.rewired(changes) for graph in self.graphs)
 
     def replacing(self, changes: Mapping[Operator, Iterable[Operator]]) -> "Model":
-        return self.with_graphs(graph.replacing(changes) for graph in self.graphs)
+        """This model with some operators exchanged for any number of others."""
+        return self.with_graphs(g.replacing(changes) for g in self.graphs) if changes else self
 
     def calling(self, graph: Graph) -> "Model":
         """A model that runs `graph`, whose IF and WHILE operators call this model's graphs."""

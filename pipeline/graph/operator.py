@@ -1,14 +1,12 @@
 """Operators and their options."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
+from pipeline.graph.ops import OPS, UNKNOWN, Layout, OpInfo, Trait
 from pipeline.graph.tensor import Tensor
-
-CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 
 
 class Activation(IntEnum):
@@ -44,6 +42,8 @@ class Operator:
     custom_code: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Schema fields that only the reader and the writer understand."""
+    absorbed: tuple[str, ...] = ()
+    """The layers that rewrites merged into this operator. Their settings apply to it."""
 
     def __repr__(self) -> str:
         return f"{self.label} {self.layer or self.name!r}"
@@ -58,7 +58,7 @@ class Operator:
         return self.code if self.custom_code is None else f"CUSTOM({self.custom_code})"
 
     @property
-    def sources(self) -> list[Tensor]:
+    def operands(self) -> list[Tensor]:
         """The inputs that are present."""
         return [tensor for tensor in self.inputs if tensor is not None]
 
@@ -95,16 +95,54 @@ class Operator:
         return replace(self, inputs=inputs, outputs=outputs)
 
     @property
+    def info(self) -> OpInfo:
+        return OPS.get(self.code, UNKNOWN)
+
+    def has(self, trait: Trait) -> bool:
+        return trait in self.info.traits
+
+    @property
     def macs(self) -> int:
-        """Multiply-accumulates in one run."""
-        match self.code:
-            case "CONV_2D" | "FULLY_CONNECTED":
-                return self.outputs[0].size * math.prod(self.sources[1].shape[1:])
-            case "DEPTHWISE_CONV_2D":
-                return self.outputs[0].size * math.prod(self.sources[1].shape[1:3])
-            case "TRANSPOSE_CONV":
-                return self.sources[2].size * math.prod(self.sources[1].shape[:3])
-            case "BATCH_MATMUL":
-                depth = self.sources[0].shape[-2:] or (1, 1)
-                return self.outputs[0].size * depth[0 if self.option("adjX") else -1]
-        return 0
+        """The multiply-accumulates of one run."""
+        return self.info.macs(self) if self.info.macs else 0
+
+    @property
+    def layout(self) -> Layout | None:
+        """Where a weighted operator has its data, weights and bias. None for any other."""
+        return self.info.layout
+
+    @property
+    def data_input(self) -> Tensor:
+        return self.operands[self.layout.data if self.layout else 0]
+
+    @property
+    def weights_index(self) -> int:
+        """The position of a weighted operator's weights, or of a lookup's table."""
+        index = self.layout.weights if self.layout else self.info.table
+        assert index is not None
+        return index
+
+    @property
+    def weights(self) -> Tensor:
+        return self.operands[self.weights_index]
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether it is a weighted operator or a lookup, with constant weights or table."""
+        return (bool(self.layout) or self.info.table is not None) and self.weights.is_constant
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.input(self.layout and self.layout.bias)
+
+    @property
+    def channel_axis(self) -> int:
+        """The axis of the weights that runs over the output channels, or a table's rows."""
+        return self.layout.axis if self.layout else 0
+
+    def with_weights(self, weights: Tensor | None, bias: Tensor | None = None) -> "Operator":
+        """This operator with other weights or another bias. None keeps what it has."""
+        changes = {self.weights_index: weights} if weights else {}
+        return self.with_inputs(
+            changes | ({self.layout.bias: bias} if self.layout and bias else {})
+        )

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import auto
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pipeline.choice import Choice
+from pipeline.util.choice import Choice
 
 Array = NDArray[Any]
 Range = tuple[float, float]
+FLT_MAX = float(np.finfo(np.float32).max)
 
 
 class DType(Choice):
@@ -135,6 +136,10 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bits // 8
+
+    @property
     def is_float(self) -> bool:
         return self.dtype is DType.float32
 
@@ -178,3 +183,8 @@ def constant(name: str, values: ArrayLike, dtype: DType = DType.float32) -> Tens
 def ends(span: Range) -> tuple[Array, Array]:
     """A range in the form of `Tensor.recorded`."""
     return np.array(span[:1], np.float32), np.array(span[1:], np.float32)
+
+
+def stored(tensor: Tensor, integers: Array, grid: Grid) -> Tensor:
+    """A constant with these integers on this grid, in place of its values."""
+    return replace(tensor, dtype=grid.dtype, data=integers, grid=grid, recorded=None)

@@ -1,39 +1,69 @@
-"""Turns a plan into an integer model."""
+"""Turns a plan into a model."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
-from pipeline.engine.lower import with_bias
-from pipeline.graph import Array, DType, Graph, Grid, Model, Operator, Options, Tensor, constant
+from pipeline.analysis.divisors import divisor_index
+from pipeline.analysis.range_clamping import MASK_FACTOR
+from pipeline.graph import Array, Graph, Grid, Model, Operator, Tensor, constant
+from pipeline.graph.arithmetic import round_bias, round_onto
 from pipeline.graph.operator import Activation
-from pipeline.graph.tensor import ends
-from pipeline.plan.arithmetic import round_bias, round_onto
+from pipeline.graph.tensor import ends, stored
 from pipeline.plan.conversions import Inserter
-from pipeline.plan.divisors import divisor_index, least_divisor
-from pipeline.plan.limits import MASK_FACTOR
+from pipeline.plan.divisor_guard import least_divisor
 from pipeline.plan.plan import Plan, Value
-from pipeline.plan.weights import Fit, require_finite, stored, without_overflow
-from pipeline.targets.rule import LAYERS, NEED_BIAS
-from pipeline.targets.versions import integer_version
-
-# Metadata that refers to tensors and operators by their index in the source.
-_INDEXED_METADATA = ("OfflineMemoryAllocation", "ONE_op_table", "ONE_source_table")
+from pipeline.plan.weights import RoundedWeights, require_finite, without_overflow
+from pipeline.targets import Kernel
 
 
 def apply(plan: Plan) -> Model:
-    graphs = [_Builder(plan, graph).build() for graph in plan.model.graphs]
-    return replace(
-        plan.model.with_graphs(graphs),
-        format=plan.scheme.target.format,
-        metadata=tuple(entry for entry in plan.model.metadata if entry[0] not in _INDEXED_METADATA),
-    )
+    """The result that a plan describes, in its target's form."""
+    weights = _stored_weights(plan)
+    graphs = [_Builder(plan, graph, weights).build() for graph in plan.model.graphs]
+    return plan.scheme.target.export(plan.model.with_graphs(graphs))
+
+
+def _stored_weights(plan: Plan) -> dict[Operator, RoundedWeights]:
+    """The weights as the file gets them. A shared buffer has one grid that suits all its uses."""
+    scheme, biases = plan.scheme, {}
+    safe: dict[int, Tensor] = {}
+    for op, rounded in plan.weights.items():
+        rounded = replace(
+            rounded, weights=safe.get(key := id(rounded.weights.data), rounded.weights)
+        )
+        safe[key] = rounded.weights
+        if op in plan.kernels and op.layout:
+            data, output = plan.data(op)[op.layout.data].grid, plan.outputs(op)[0].grid
+            assert data and output
+            if rounded.bias is None and plan.kernels[op].needs_bias:
+                rounded = replace(rounded, bias=np.zeros(op.weights.shape[op.channel_axis], "f4"))
+            if not scheme.one_compatible and op.activation is not Activation.TANH:
+                rounded = _within_reach(rounded, op.channel_axis, data, output)
+            if rounded.bias is not None:
+                require_finite(op.bias or op.outputs[0], rounded.bias)
+            bits = scheme.target.accumulator_bits[data.dtype.bits]
+            safe[key] = without_overflow(rounded, op.channel_axis, data, bits)
+        biases[op] = rounded.bias
+
+    @cache
+    def final(weights: Tensor) -> Tensor:
+        shared = safe[id(weights.data)]
+        ends = shared.recorded if scheme.save_min_max or scheme.weights_stay_float else None
+        return replace(weights, data=shared.data, grid=shared.grid, recorded=ends)
+
+    return {op: RoundedWeights(final(x.weights), biases[op]) for op, x in plan.weights.items()}
 
 
 class _Builder(Inserter):
-    def __init__(self, plan: Plan, graph: Graph) -> None:
+    def __init__(
+        self, plan: Plan, graph: Graph, weights: Mapping[Operator, RoundedWeights]
+    ) -> None:
         super().__init__(graph, plan.scheme.target)
-        self.plan, self.graph = plan, graph
+        self.plan, self.graph, self.weights = plan, graph, weights
+        self.real_weights = cache(self.dequantized)
         self.tensors: dict[Value, Tensor] = {}
 
     def build(self) -> Graph:
@@ -43,7 +73,9 @@ class _Builder(Inserter):
             self.operators.append(self.operator(op))
         outputs = tuple(map(self.tensor, plan.results[self.graph]))
         graph = Graph(inputs, outputs, tuple(self.operators), self.graph.name)
-        return graph.rewired(self.output_names(outputs)) if self.target.native else graph
+        return (
+            graph.rewired(self.output_names(outputs)) if self.target.keeps_output_names else graph
+        )
 
     def output_names(self, outputs: tuple[Tensor, ...]) -> dict[Tensor, Tensor]:
         """Give converted outputs the source's names, so that the file drops in for it."""
@@ -57,7 +89,9 @@ class _Builder(Inserter):
 
     def tensor(self, value: Value) -> Tensor:
         if value not in self.tensors:
-            self.tensors[value] = self.converted(value) if value.source else self.plain(value)
+            self.tensors[value] = (
+                self.converted(value) if value.converted_from else self.plain(value)
+            )
         return self.tensors[value]
 
     def recorded(self, value: Value) -> tuple[Array, Array] | None:
@@ -66,7 +100,9 @@ class _Builder(Inserter):
     def plain(self, value: Value) -> Tensor:
         tensor, grid = value.tensor, value.grid
         if grid is None:
-            stale = tensor.is_float and (tensor.grid or tensor.recorded)
+            # As in ONE, QuantizeWeights leaves the ranges that a model has recorded.
+            erases = self.plan.scheme.default.is_integer
+            stale = erases and tensor.is_float and (tensor.grid or tensor.recorded)
             return replace(tensor, grid=None, recorded=None) if stale else tensor
         data = value.integers
         if data is None and value.real is not None:
@@ -76,14 +112,14 @@ class _Builder(Inserter):
         )
 
     def converted(self, value: Value) -> Tensor:
-        assert value.source is not None
-        source = self.tensor(value.source)
-        if value.grid == value.source.grid:
-            return source
+        assert value.converted_from is not None
+        before = self.tensor(value.converted_from)
+        if value.grid == value.converted_from.grid:
+            return before
         code = "QUANTIZE" if value.grid else "DEQUANTIZE"
-        made = source.like(self.unique(f"{source.name}_{code.title()}"), value.dtype, value.grid)
+        made = before.like(self.unique(f"{before.name}_{code.title()}"), value.dtype, value.grid)
         made = replace(made, recorded=self.recorded(value))
-        self.convert(source, made, self.plan.peaks.get(value.tensor, 0.0))
+        self.convert(before, made, self.plan.peaks.get(value.tensor, 0.0))
         return made
 
     def operator(self, op: Operator) -> Operator:
@@ -93,55 +129,40 @@ class _Builder(Inserter):
             inputs=tuple(self.tensor(value) if value else None for value in plan.uses[op]),
             outputs=tuple(self.tensor(plan.made[tensor]) for tensor in op.outputs),
         )
-        index = divisor_index(op) if plan.scheme.guarded else None
+        index = divisor_index(op) if not plan.scheme.one_compatible else None
         if index is not None and (least := least_divisor(plan, self.graph, op)):
-            made = made.with_inputs({index: self.bound(made.sources[index], "MAXIMUM", least)})
-        if op not in plan.rules:
-            return with_bias(made) if self.target.native and op.code in LAYERS else made
-        if op in plan.fits:
-            made = self.with_weights(op, made)
-        if op.code == "CAST" and op.options:
+            made = made.with_inputs({index: self.bound(made.operands[index], "MAXIMUM", least)})
+        kernel = self.target.kernel(op, plan.modes[op])
+        if op in self.weights:
+            made = self.with_weights(made, op, kernel)
+        if kernel and op.code == "CAST" and op.options:
             made = made.with_options(
-                inDataType=made.sources[0].dtype, outDataType=made.outputs[0].dtype
+                inDataType=made.operands[0].dtype, outDataType=made.outputs[0].dtype
             )
-        if not self.target.native:
-            return made
-        if op.code in ("ADD", "SUB") and made.outputs[0].dtype is DType.int16:
-            options = made.options or Options(f"{op.code.title()}Options")
-            made = replace(made, options=options).with_options(potScaleInt16=False)
-        return replace(made, version=integer_version(made, plan.rules[op]))
+        return kernel.adjust(made) if kernel and kernel.adjust else made
 
-    def with_weights(self, op: Operator, made: Operator) -> Operator:
-        layer, fit = LAYERS[op.code], self.plan.fits[op]
-        source, output = made.input(layer.source), made.outputs[0]
-        assert source and source.grid and output.grid
-        wide = source.dtype.bits == 16
-        bits = self.target.wide_accumulator_bits if wide else 32
-        if fit.bias is None and self.target.native and (wide or op.code in NEED_BIAS):
-            # Without a bias, a 16x8 FULLY_CONNECTED adds up in 32 bits.
-            fit = replace(fit, bias=np.zeros(fit.weights.shape[layer.axis], np.float32))
-        if self.plan.scheme.guarded and op.activation is not Activation.TANH:
-            fit = _within_reach(fit, layer.axis, source.grid, output.grid)
-        if fit.bias is not None:
-            bias = op.input(layer.bias) or constant(f"{op.name}_bias", fit.bias)
-            require_finite(bias, fit.bias)
-        weights = without_overflow(fit, layer.axis, source.grid, bits)
-        if weights.recorded and not self.plan.scheme.save_min_max:
-            weights = replace(weights, recorded=None)
-        inputs = {layer.weights: weights}
-        if fit.bias is not None:
-            assert weights.grid
-            inputs[layer.bias] = stored(bias, *round_bias(fit.bias, source.grid, weights.grid))
-            if self.target.native and wide and op.options:
-                made = made.with_options(quantizedBiasType=DType.int64)
-        return made.with_inputs(inputs)
+    def with_weights(self, op: Operator, original: Operator, kernel: Kernel | None) -> Operator:
+        """An operator with its new activations, given the weights and bias of the original."""
+        weights, values, bias = self.weights[original].weights, self.weights[original].bias, None
+        if values is not None and op.layout:
+            bias = original.bias or constant(f"{op.name}_bias", values)
+            data = op.inputs[op.layout.data]
+            if data and data.grid and weights.grid:
+                bias = stored(bias, *round_bias(values, data.grid, weights.grid))
+            elif values is not bias.data:
+                bias = constant(bias.name, values)
+        return op.with_weights(
+            self.real_weights(weights) if kernel and kernel.dequantizes else weights, bias
+        )
 
 
-def _within_reach(fit: Fit, axis: int, source: Grid, output: Grid) -> Fit:
+def _within_reach(rounded: RoundedWeights, axis: int, data: Grid, output: Grid) -> RoundedWeights:
     """Pull in a bias, such as a mask, that saturates its channel whatever the input."""
     low, high = output.span
-    if fit.bias is None or not np.abs(fit.bias).max() > MASK_FACTOR * (high - low):
-        return fit
-    weights = np.moveaxis(fit.weights.values, axis, 0)
-    reach = max(map(abs, source.span)) * np.abs(weights).reshape(len(weights), -1).sum(1)
-    return replace(fit, bias=np.clip(fit.bias, low - reach, high + reach).astype(np.float32))
+    if rounded.bias is None or not np.abs(rounded.bias).max() > MASK_FACTOR * (high - low):
+        return rounded
+    weights = np.moveaxis(rounded.weights.values, axis, 0)
+    reach = max(map(abs, data.span)) * np.abs(weights).reshape(len(weights), -1).sum(1)
+    return replace(
+        rounded, bias=np.clip(rounded.bias, low - reach, high + reach).astype(np.float32)
+    )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from pipeline.engine.extremes import ABOVE, BELOW, FLOOR, HIGH, LOW
+from pipeline.engine.extremes import ABOVE, BELOW, HIGH, LOW, ROW_MAXIMUM
 from pipeline.graph import Array, Range, Tensor
 from pipeline.plan.ranges import Ranges
 
@@ -18,7 +18,7 @@ def min_max(minima: Array, maxima: Array) -> Range:
 
 
 def ranges_from(records: Mapping[Tensor, Array], reduce: Reduction = min_max) -> Ranges:
-    observed, unbounded, floors = {}, {}, {}
+    observed, unbounded, row_maxima = {}, {}, {}
     for tensor, rows in records.items():
         valid = rows[~np.isnan(rows[:, LOW])]
         low, high = reduce(valid[:, LOW], valid[:, HIGH]) if len(valid) else (0.0, 0.0)
@@ -26,6 +26,6 @@ def ranges_from(records: Mapping[Tensor, Array], reduce: Reduction = min_max) ->
         below, above = rows[:, BELOW].any(), rows[:, ABOVE].any()
         if below or above:
             unbounded[tensor] = -math.inf if below else low, math.inf if above else high
-        if not math.isnan(floor := float(np.fmin.reduce(rows[:, FLOOR]))):
-            floors[tensor] = floor
-    return Ranges(observed, unbounded, floors)
+        if not math.isnan(lowest_maximum := float(np.fmin.reduce(rows[:, ROW_MAXIMUM]))):
+            row_maxima[tensor] = lowest_maximum
+    return Ranges(observed, unbounded, row_maxima)

@@ -1,16 +1,11 @@
 """Writes the operators that a plan puts between the source's own."""
 
 from collections import Counter
-from dataclasses import replace
 
-from pipeline.graph import DType, Graph, Operator, Tensor, constant
-from pipeline.plan.arithmetic import round_onto
-from pipeline.plan.weights import stored
+from pipeline.graph import Graph, Operator, Tensor, constant
+from pipeline.graph.arithmetic import round_onto
+from pipeline.graph.tensor import stored
 from pipeline.targets import Target
-from pipeline.targets.versions import conversion_version, integer_version
-
-# LiteRT's QUANTIZE counts steps in an int32 before it saturates.
-MOST_STEPS = 2.0**30
 
 
 class Inserter:
@@ -25,32 +20,31 @@ class Inserter:
         self.names[name] += 1
         return name if self.names[name] == 1 else self.unique(f"{name}_{self.names[name]}")
 
-    def convert(self, source: Tensor, made: Tensor, peak: float) -> None:
-        """QUANTIZE or DEQUANTIZE. `peak` is the largest magnitude that a float source has."""
-        if self.target.native and made.grid:
-            peak = max(map(abs, source.grid.span)) if source.grid else peak
-            if peak > MOST_STEPS * float(made.grid.scale[0]):
-                if source.grid:
-                    real = source.like(self.unique(f"{source.name}_Dequantize"))
-                    self.convert(source, real, peak)
-                    source = real
-                low, high = made.grid.span
-                source = self.bound(self.bound(source, "MAXIMUM", low), "MINIMUM", high)
-        code = "QUANTIZE" if made.grid else "DEQUANTIZE"
-        version = conversion_version(source, made) if self.target.native else 1
-        self.operators.append(Operator(code, (source,), (made,), version=version))
+    def convert(self, before: Tensor, after: Tensor, peak: float = 0.0) -> None:
+        """Add a QUANTIZE or a DEQUANTIZE. `peak` is the largest magnitude of a float input."""
+        peak = max(map(abs, before.grid.span)) if before.grid and after.grid else peak
+        if after.grid and peak > self.target.most_quantize_steps * float(after.grid.scale[0]):
+            low, high = after.grid.span
+            real = self.dequantized(before) if before.grid else before
+            before = self.bound(self.bound(real, "MAXIMUM", low), "MINIMUM", high)
+        self.operators.append(
+            Operator("QUANTIZE" if after.grid else "DEQUANTIZE", (before,), (after,))
+        )
 
-    def bound(self, source: Tensor, code: str, limit: float) -> Tensor:
+    def dequantized(self, tensor: Tensor) -> Tensor:
+        real = tensor.like(self.unique(f"{tensor.name}_Dequantize"))
+        self.convert(tensor, real)
+        return real
+
+    def bound(self, tensor: Tensor, code: str, limit: float) -> Tensor:
         """A MAXIMUM or a MINIMUM with one value, in the source's own type if the target has it."""
-        name = f"{source.name}_{code.title()}"
+        name = f"{tensor.name}_{code.title()}"
         value = constant(self.unique(f"{name}_limit"), limit)
-        if source.grid:
-            value = stored(value, round_onto(value.values, source.grid), source.grid)
-        made = source.like(self.unique(name), source.dtype, source.grid)
-        op = Operator(code, (source, value), (made,))
-        if source.dtype is not DType.float32:
-            if (rule := self.target.rule(op)) is None:
-                return source
-            op = replace(op, version=integer_version(op, rule)) if self.target.native else op
+        if tensor.grid:
+            value = stored(value, round_onto(value.values, tensor.grid), tensor.grid)
+        made = tensor.like(self.unique(name), tensor.dtype, tensor.grid)
+        op = Operator(code, (tensor, value), (made,))
+        if tensor.grid and not self.target.kernel(op, self.target.mode_of(op)):
+            return tensor
         self.operators.append(op)
         return made

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from pipeline.graph import Graph, Grid, Tensor
+from pipeline.graph import Graph, Grid, Mode, Tensor
 from pipeline.plan.recipe import Recipe
-from pipeline.targets import Precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,31 +14,31 @@ class Group:
     fixed: bool
     """An operator dictates the grid."""
 
-    def sources(self, graph: Graph) -> list[Tensor]:
+    def entries(self, graph: Graph) -> list[Tensor]:
         """The tensors through which values enter the group."""
         members = set(self.tensors)
         return [
             tensor
             for tensor in self.tensors
-            if tensor not in graph.producer or members.isdisjoint(graph.producer[tensor].sources)
+            if tensor not in graph.producer or members.isdisjoint(graph.producer[tensor].operands)
         ]
 
 
-def groups_of(recipe: Recipe, precision: Precision) -> list[Group]:
+def groups_of(recipe: Recipe, mode: Mode) -> list[Group]:
     """In the entry graphs, with every layer in `precision` whatever its pin."""
-    plan = recipe.uniform_plan(precision)
+    plan = recipe.uniform_plan(mode)
     graph = recipe.model.main
     forms = {t: plan.made[t] for t in graph.activations if plan.made[t].grid}
     # What float operators and float inputs give is rounded for its readers.
     for op in graph.operators:
-        for value in plan.data(op).values() if op in plan.rules else ():
+        for value in plan.data(op).values() if op in plan.kernels else ():
             if not value.tensor.is_constant:
                 forms.setdefault(value.tensor, value)
     members = {tensor: [tensor] for tensor in forms}
     for op in graph.operators:
-        if op in plan.rules and plan.rules[op].tie and op.outputs[0] in forms:
+        if op in plan.kernels and plan.kernels[op].tie and op.outputs[0] in forms:
             grid = forms[op.outputs[0]].grid
-            tied = [t for t in (*op.sources, *op.outputs) if t in forms and forms[t].grid == grid]
+            tied = [t for t in (*op.operands, *op.outputs) if t in forms and forms[t].grid == grid]
             *others, first = sorted({id(members[t]): members[t] for t in tied}.values(), key=len)
             for other in others:
                 first += other
@@ -49,7 +48,7 @@ def groups_of(recipe: Recipe, precision: Precision) -> list[Group]:
         if tensor in members:
             found.setdefault(id(members[tensor]), []).append(tensor)
     return [
-        Group(tensors, grid, any(forms[t].kind for t in tensors))
+        Group(tensors, grid, any(forms[t].grid_rule for t in tensors))
         for tensors in found.values()
         if (grid := forms[tensors[0]].grid)
     ]

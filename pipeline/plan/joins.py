@@ -9,27 +9,25 @@ A float output needs no common 8-bit grid, so each part keeps its own until it i
 
 from collections.abc import Mapping
 
-from pipeline.graph import DType, Graph, Model, Operator, Range, Tensor
-from pipeline.graph.parts import joined_from
-from pipeline.plan.levels import at_level
-from pipeline.plan.limits import span_of
+from pipeline.analysis.parts import joined_from
+from pipeline.analysis.range_clamping import span_of
+from pipeline.graph import FLOAT, DType, Graph, Mode, Model, Operator, Range, Tensor
 from pipeline.plan.scheme import Scheme
-from pipeline.targets import FLOAT, Precision
 
 # By width in bits, how many times wider than a part the whole may be.
 TOLERATED = {8: 6.0, 16: 256.0}
 
 
-def wide_joins(model: Model, scheme: Scheme, spans: Mapping[Tensor, Range]) -> dict[str, Precision]:
+def wide_joins(model: Model, scheme: Scheme, spans: Mapping[Tensor, Range]) -> dict[str, Mode]:
     """The precision of each uneven join, and of what follows it up to an output."""
     graph, default, target = model.main, scheme.default, scheme.target
     floats = scheme.float_as_last_resort
     found = {}
     for op, ratio in _ratios(graph, scheme, spans).items():
-        if ratio <= TOLERATED[default.dtype.bits]:
+        if ratio <= TOLERATED[default.activations.bits]:
             continue
-        wide = at_level(16, default, target) if 16 in scheme.levels else None
-        if wide and target.nearest(op, wide) is FLOAT:
+        wide = scheme.levels.get(16)
+        if wide and target.resolve(op, wide) == FLOAT:
             wide = None
         chosen = FLOAT if floats and (wide is None or ratio > TOLERATED[16]) else wide
         if chosen and chosen != default and op.layer not in scheme.pins:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from pipeline.analysis.masks import masked_spans
+from pipeline.analysis.range_clamping import ClampedRanges, clamp_ranges
 from pipeline.graph import Model, Range, Tensor
-from pipeline.plan.limits import Limits, limit
-from pipeline.plan.masks import masked_spans
 
 # 16 bits can spare one, so that samples beyond the calibration set are not clipped.
 # Just over 2, so that the largest value, such as the 1 of a mask, lies on a step.
@@ -19,30 +19,32 @@ class Ranges:
     """Finite, by the calibration's rule."""
     unbounded: Mapping[Tensor, Range] = field(default_factory=dict)
     """The tensors that held infinities, with an infinite end on each side that did."""
-    floors: Mapping[Tensor, float] = field(default_factory=dict)
+    row_maxima: Mapping[Tensor, float] = field(default_factory=dict)
     """For the input of a SOFTMAX, the lowest maximum of any row that is not wholly masked."""
     clipped: Mapping[Tensor, Range] = field(default_factory=dict)
     """Better ranges for 8 bits."""
 
-    def limits(self, model: Model, bits: int, *, guarded: bool) -> Limits:
-        """The range of each tensor at a width. Unguarded, only infinities are limited."""
-        spans = dict(self.observed)
-        if guarded and bits == 8:
+    def clamped(self, model: Model, bits: int, *, one_compatible: bool) -> ClampedRanges:
+        """The range of each tensor at a width. For ONE's numbers, only infinities are clamped."""
+        spans, guards = dict(self.observed), not one_compatible
+        if guards and bits == 8:
             spans |= self.clipped
-        elif guarded:
+        elif guards:
             spans = {t: _with_headroom(span) for t, span in spans.items()}
         reach = {**spans, **self.unbounded}
-        if guarded:
+        if guards:
             reach |= masked_spans(model, reach)
-        found = limit(model, reach, self.floors, bits)
+        found = clamp_ranges(model, reach, self.row_maxima, bits)
         for tensor, span in found.spans.items():
-            if guarded or tensor in self.unbounded:
+            if guards or tensor in self.unbounded:
                 low, high = (
                     end if math.isfinite(end) else finite
                     for end, finite in zip(span, spans[tensor], strict=True)
                 )
                 spans[tensor] = low, high
-        return Limits(spans, found.bounds, {t: max(map(abs, span)) for t, span in reach.items()})
+        return ClampedRanges(
+            spans, found.bounds, {t: max(map(abs, span)) for t, span in reach.items()}
+        )
 
 
 def _with_headroom(span: Range) -> Range:

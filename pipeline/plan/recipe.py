@@ -1,108 +1,141 @@
-"""A recipe: everything from which the plan for any choice of precisions follows."""
+"""A recipe: everything from which the plan for any choice of modes follows."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import numpy as np
-
+from pipeline.analysis.range_clamping import ClampedRanges
+from pipeline.analysis.weights import Weight, weights_of
 from pipeline.config import Propagation
-from pipeline.graph import DType, Model, Operator
+from pipeline.graph import FLOAT, DType, Mode, Model, Operator, Tensor
+from pipeline.graph.mode import Encoding
 from pipeline.plan.apply import apply
 from pipeline.plan.fill import fill, touches_float
 from pipeline.plan.joins import wide_joins
-from pipeline.plan.limits import Limits
 from pipeline.plan.plan import Plan, Value
 from pipeline.plan.ranges import Ranges
 from pipeline.plan.scheme import Scheme
 from pipeline.plan.ties import tie
-from pipeline.plan.weights import Fit, round_weights
-from pipeline.targets import FLOAT, Precision
-from pipeline.targets.rule import LAYERS
+from pipeline.plan.weights import RoundedWeights, constant_bias, round_weights
 
-Layers = Mapping[str, Precision]
-"""Precisions by `Operator.layer`. The other layers have the scheme's default."""
+Layers = Mapping[str, Mode]
+"""Modes by `Operator.layer`. The other layers have the scheme's default."""
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The weights that were rounded to suit the calibration samples, and how that was done."""
+
+    compensate: bool = False
+    """Whether rounding errors are made to cancel, as in GPTQ."""
+    correct_bias: bool = False
+    """Whether the mean error of the weights is taken out in the bias."""
+    seed: int = 0
+    encodings: frozenset[Encoding] = frozenset()
+    """The encodings for which the model has been rounded so far."""
+    weights: Mapping[tuple[Operator, Encoding], RoundedWeights] = field(default_factory=dict)
+    """An operator that is not here has its weights rounded to the nearest."""
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
+    """A float model with its ranges and settings. Only the choice of modes is left open."""
+
     model: Model
     scheme: Scheme
     ranges: Ranges
     propagation: Propagation = Propagation.none
-    fitter: Callable[[Operator, Precision], Fit | None] | None = None
-    """Gives weights that are better than the nearest rounding, where it has them."""
+    rounding: Rounding = Rounding()
     widened: Layers = field(default_factory=dict)
-    """Layers that refinement keeps wide."""
+    """The layers that refinement keeps wide."""
+    refined: bool = False
 
-    def layers(self, chosen: Layers) -> dict[str, Precision]:
-        """A solver's choice, under the user's pins."""
-        return {**self.widened, **self.joined, **chosen, **self.scheme.pins}
+    def layers(self, chosen: Layers) -> dict[str, Mode]:
+        """A solver's choice, under the user's layer settings."""
+        return {**self.widened, **self.joined, **chosen, **self.pins}
 
     def plan(self, chosen: Layers) -> Plan:
-        plan = fill(self, self.layers(chosen))
-        tie(plan, self.propagation)
-        return plan
+        return self._plan(self.layers(chosen))
 
-    def uniform_plan(self, precision: Precision) -> Plan:
-        """With the layers in one precision, whatever the user pinned."""
-        layers = {op.layer: precision for op in self.model.operators}
-        plan = fill(self, {**layers, **self.widened, **self.joined})
+    def uniform_plan(self, mode: Mode) -> Plan:
+        """The plan with the layers in one mode, whatever the user set for them."""
+        layers = {op.layer: mode for op in self.model.operators}
+        return self._plan({**layers, **self.widened, **self.joined})
+
+    def _plan(self, layers: Layers) -> Plan:
+        plan = fill(self, layers)
         tie(plan, self.propagation)
         return plan
 
     def build(self, chosen: Layers) -> Model:
         return apply(self.plan(chosen))
 
-    def nearest(self, op: Operator, wanted: Precision) -> Precision:
-        """What an operator runs in. One that calibration never reached stays float."""
-        flowing = (t for t in (*op.sources, *op.outputs) if t.is_float and not t.is_constant)
-        if not touches_float(op) or any(t not in self.ranges.observed for t in flowing):
-            return FLOAT
-        return self.scheme.target.nearest(op, wanted)
+    def resolve(self, op: Operator, wanted: Mode) -> Mode:
+        """The mode in which an operator runs. One that calibration never reached stays float."""
+        flowing = (t for t in (*op.operands, *op.outputs) if t.is_float and not t.is_constant)
+        if wanted.is_integer:
+            possible = touches_float(op) and all(t in self.ranges.observed for t in flowing)
+        else:
+            possible = op in self.weights
+        return self.scheme.target.resolve(op, wanted) if possible else FLOAT
 
-    def limits(self, dtype: DType) -> Limits:
-        if dtype.bits not in self._limits:
-            found = self.ranges.limits(self.model, dtype.bits, guarded=self.scheme.guarded)
-            self._limits[dtype.bits] = found
-        return self._limits[dtype.bits]
+    def clamped(self, dtype: DType) -> ClampedRanges:
+        """The ranges for tensors of this type, clamped to what their readers can tell apart."""
+        if dtype.bits not in self._clamped:
+            one = self.scheme.one_compatible
+            self._clamped[dtype.bits] = self.ranges.clamped(
+                self.model, dtype.bits, one_compatible=one
+            )
+        return self._clamped[dtype.bits]
 
-    def fit(self, op: Operator, precision: Precision) -> Fit:
-        """A layer's weights, rounded once for each precision."""
-        if (op, precision) not in self._fits:
-            better = self.fitter and self.fitter(op, precision)
-            self._fits[op, precision] = better or self._nearest_fit(op, precision)
-        return self._fits[op, precision]
+    def rounded(self, op: Operator, mode: Mode) -> RoundedWeights:
+        """An operator's weights in a mode. Each buffer is rounded once for each encoding."""
+        return self.rounding.weights.get((op, mode.encoding)) or self.nearest(op, mode.encoding)
 
-    def _nearest_fit(self, op: Operator, precision: Precision) -> Fit:
-        layer = LAYERS[op.code]
-        weights = round_weights(
-            op.sources[layer.weights],
-            precision.weights,
-            precision.granularity,
-            layer.axis,
-            relative=self.scheme.guarded,
+    def nearest(self, op: Operator, encoding: Encoding) -> RoundedWeights:
+        """An operator's weights rounded to the nearest, with its own bias."""
+        tensor, axis, known = op.weights, op.channel_axis, self._nearest
+        own, buffer = (
+            (tensor, axis, encoding),
+            (self.weights.get(op, op), tensor.shape, axis, encoding),
         )
-        bias, channels = op.input(layer.bias), weights.shape[layer.axis]
-        if bias is not None and bias.size != channels:
-            return Fit(weights, np.full(channels, bias.values.item(), np.float32))
-        return Fit(weights, None if bias is None else bias.values)
+        if buffer not in known:
+            relative = not self.scheme.one_compatible
+            known[buffer] = round_weights(tensor, encoding, axis, relative=relative)
+        if own not in known:
+            known[own] = replace(known[buffer], name=tensor.name)
+        return RoundedWeights(known[own], constant_bias(op))
+
+    @cached_property
+    def weights(self) -> dict[Operator, Weight]:
+        return weights_of(self.model)
+
+    @cached_property
+    def pins(self) -> Layers:
+        """The user's layer settings. Of those for layers that were merged, the widest holds."""
+        given, pins = self.scheme.pins, dict(self.scheme.pins)
+        for op in self.model.operators:
+            if modes := [given[name] for name in (op.layer, *op.absorbed) if name in given]:
+                pins[op.layer] = max(modes, key=lambda mode: mode.bits)
+        present = {op.layer for op in self.model.operators}
+        return {layer: mode for layer, mode in pins.items() if layer in present}
 
     @cached_property
     def joined(self) -> Layers:
-        """Layers that are wide because they join an output from parts of very different range."""
-        guarded = self.scheme.guarded
-        return wide_joins(self.model, self.scheme, self.ranges.observed) if guarded else {}
+        """The layers that are wide because they join an output from parts of unlike range."""
+        if self.scheme.one_compatible or not self.ranges.observed:
+            return {}
+        return wide_joins(self.model, self.scheme, self.ranges.observed)
 
     @cached_property
-    def constants(self) -> dict[tuple[Operator, int, Precision], Value]:
-        """The other constants that plans have rounded so far, by use."""
+    def constants(self) -> dict[tuple[Operator, int, Mode], Value]:
+        """The constants other than weights that plans have rounded so far, by use."""
         return {}
 
     @cached_property
-    def _fits(self) -> dict[tuple[Operator, Precision], Fit]:
+    def _nearest(self) -> dict[tuple[object, ...], Tensor]:
         return {}
 
     @cached_property
-    def _limits(self) -> dict[int, Limits]:
+    def _clamped(self) -> dict[int, ClampedRanges]:
         return {}

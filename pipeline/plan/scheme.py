@@ -1,75 +1,110 @@
 """The `quantize.*` keys, checked against a model and a target."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.config import QuantizeConfig
+from pipeline.config import Algorithm, QuantizeConfig
 from pipeline.errors import UserError
-from pipeline.graph import DType, Model, Operator, Tensor
-from pipeline.plan.layers import LayerFile, resolve_layers
-from pipeline.plan.levels import allowed_levels
-from pipeline.targets import Precision, Rule, Target, Tie, circle
+from pipeline.formats.one.layer_config import LayerFile
+from pipeline.graph import DType, Granularity, Mode, Model, Operator, Tensor
+from pipeline.graph.mode import Compute, Level, level_named, weights_only
+from pipeline.plan.layer_settings import resolve_layers
+from pipeline.targets import Target
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """The user's settings for quantization, resolved for one model and one target."""
+
     target: Target
-    default: Precision
-    pins: Mapping[str, Precision]
-    """The layers that the user set."""
+    default: Mode
+    pins: Mapping[str, Mode]
+    """The modes that the user set for single layers."""
     input_types: tuple[DType, ...]
     output_types: tuple[DType, ...]
-    guarded: bool = True
+    levels: Mapping[Level, Mode]
+    """The modes that the run may choose without being told to."""
+    one_compatible: bool = False
+    """Whether ranges and ties are exactly ONE's, without the guards."""
     allow_float: bool = True
     save_min_max: bool = False
-    levels: tuple[int, ...] = (8, 16)
-    """What the run may choose without being told to."""
     float_as_last_resort: bool = True
     """Whether an operator may be float where 16 bits fail, on a target without that level too."""
+    weights_stay_float: bool = False
+    """Whether the result is float, with only its weights moved onto their grids."""
 
-    def precision(self, op: Operator) -> Precision:
-        """What an operator runs in, unless a solver chooses otherwise."""
-        return self.target.nearest(op, self.pins.get(op.layer, self.default))
+    def mode(self, op: Operator) -> Mode:
+        """The mode in which an operator runs, unless a solver chooses another."""
+        return self.target.resolve(op, self.pins.get(op.layer, self.default))
 
     @staticmethod
-    def of(config: QuantizeConfig, model: Model, target: Target) -> "Scheme":
-        file = (
-            LayerFile.read(Path(config.quant_config).expanduser())
-            if config.quant_config
-            else LayerFile()
-        )
-        dtype = config.output_model_dtype or file.dtype or target.narrow
-        if config.input_model_dtype is not DType.float32 or dtype is DType.float32:
-            raise UserError(
-                f"quantize={config.algorithm} cannot go from {config.input_model_dtype} "
-                f"to {dtype}. It goes from float32 to {' or '.join(map(str, target.weights))}."
+    def of(
+        config: QuantizeConfig, model: Model, target: Target, levels: Sequence[Any] | None = None
+    ) -> "Scheme":
+        """`levels` is `solver.levels`. Raises a `UserError` for settings that do not fit."""
+        path, one = config.quant_config, not config.guards
+        file = LayerFile.read(Path(path).expanduser()) if path else LayerFile()
+        if config.algorithm is Algorithm.QuantizeWeights:
+            default = _weights_mode(config, target)
+        else:
+            dtype = config.result_type(
+                DType.float32, [*target.integer_modes], target.name, file.dtype
             )
-        default = target.precision(
-            dtype, config.granularity or file.granularity, config.weight_bits
-        )
-        if not config.guards and target is circle.TARGET:
-            target = replace(target, rules=circle.ONE_RULES)
-        if config.TF_style_maxpool and not target.rules["MAX_POOL_2D"].tie:
-            target = replace(target, rules={**target.rules, "MAX_POOL_2D": Rule(Tie.FORWARD)})
-        border = DType.float32 if config.guards else dtype
-        levels = allowed_levels(config.levels, target)
+            default = target.mode(dtype, config.granularity or file.granularity, config.weight_bits)
+        target = target.configured(one_compatible=one, tied_max_pool=config.TF_style_maxpool)
+        on_grid = config.algorithm is Algorithm.QuantizeDequantizeWeights
+        io_type = default.activations if one and not on_grid else DType.float32
+        allowed, modes = allowed_levels(levels, target), target.levels_like(default)
         return Scheme(
             target,
             default,
             resolve_layers([*file.layers, *config.layer_params], model, target, default),
-            _borders("input_type", config.input_type or border, model.main.inputs, target),
-            _borders("output_type", config.output_type or border, model.main.outputs, target),
-            config.guards,
+            _io_types("input_type", config.input_type or io_type, model.main.inputs, target),
+            _io_types("output_type", config.output_type or io_type, model.main.outputs, target),
+            {level: modes[level] for level in allowed},
+            one,
             config.allow_float,
             config.save_min_max,
-            tuple(levels),
-            config.allow_float and (config.levels is None or 32 in levels),
+            config.allow_float and (levels is None or 32 in allowed),
+            on_grid,
         )
 
 
-def _borders(key: str, given: Any, tensors: Sequence[Tensor], target: Target) -> tuple[DType, ...]:
+def allowed_levels(given: Sequence[Any] | None, target: Target) -> list[Level]:
+    """The target's levels that `solver.levels` allows, in the target's order."""
+    if not isinstance(given, list | None):
+        raise UserError(f"solver.levels is {given!r}. Give a list, such as [8] or [8, 16].")
+    wanted = set(target.levels if given is None else map(level_named, given))
+    if not wanted or not wanted <= target.levels.keys():
+        raise UserError(f"solver.levels is {given}. target={target.name} runs {[*target.levels]}.")
+    return [level for level in target.levels if level in wanted]
+
+
+def _weights_mode(config: QuantizeConfig, target: Target) -> Mode:
+    """The mode of QuantizeWeights: symmetric per-channel weights under float activations."""
+    if weights_only(DType.int8) not in target.modes:
+        raise UserError(
+            f"target={target.name} cannot run per-channel weights under float activations. "
+            "Use quantize=QuantizeWithMinMax, target=circle or target=litert."
+        )
+    if config.weight_bits not in (4, 8):
+        raise UserError(f"quantize.weight_bits is {config.weight_bits}. Use 8 or 4.")
+    types = [DType.int8, DType.int4, DType.int16] if config.weight_bits == 8 else [DType.int4]
+    types = [dtype for dtype in types if weights_only(dtype) in target.modes]
+    dtype = config.result_type(DType.float32, types, target.name)
+    if config.granularity is Granularity.layer:
+        raise UserError(
+            f"quantize=QuantizeWeights has no {dtype} with granularity layer. Use channel."
+        )
+    mode = weights_only(dtype, Compute.dynamic if config.hybrid else Compute.float)
+    if mode not in target.modes:
+        raise UserError("quantize.hybrid chooses LiteRT's kernels. Use it with target=litert.")
+    return mode
+
+
+def _io_types(key: str, given: Any, tensors: Sequence[Tensor], target: Target) -> tuple[DType, ...]:
     """One type for each tensor, from one type for the float ones or from a list for all."""
     key = f"quantize.{key}"
     texts = given if isinstance(given, list) else str(given).split(",")
@@ -81,7 +116,7 @@ def _borders(key: str, given: Any, tensors: Sequence[Tensor], target: Target) ->
             f"{key} has {len(types)} types for {len(tensors)} tensors. Give one or all."
         )
     for tensor, dtype in zip(tensors, types, strict=True):
-        allowed = target.borders if tensor.is_float else (tensor.dtype,)
+        allowed = target.io_types if tensor.is_float else (tensor.dtype,)
         if dtype not in allowed:
             raise UserError(
                 f"{key}: {tensor.name!r} is {tensor.dtype} and cannot become {dtype} on "

@@ -6,28 +6,27 @@ from pipeline.graph.operator import Activation
 from pipeline.plan.fill import pads_with_lowest
 from pipeline.plan.plan import Plan, Value
 from pipeline.targets import Tie
-from pipeline.targets.litert_limits import FINEST_UNDER_CLAMP
 
 
 def tie(plan: Plan, mode: Propagation) -> None:
     """Operators are in running order, so one walk in each direction reaches the fixed point."""
     if mode is Propagation.full:
-        for op in reversed(plan.rules):
-            if Tie.BACKWARD in plan.rules[op].tie:
+        for op in reversed(plan.kernels):
+            if Tie.BACKWARD in plan.kernels[op].tie:
                 _backward(plan, op)
-    for op, rule in plan.rules.items():
+    for op, kernel in plan.kernels.items():
         if mode is Propagation.full:
-            if Tie.FORWARD in rule.tie:
+            if Tie.FORWARD in kernel.tie:
                 _forward(plan, op)
-            elif rule.strict:
+            elif kernel.strict:
                 _convert_inputs(plan, op)
         elif mode is Propagation.forward and _first_pass_ties(plan, op):
             _forward(plan, op)
-        if rule.finest:
+        if kernel.finest:
             if op.code in ("ADD", "SUB") and len(plan.data(op)) == 2:
                 _cut_summands(plan, op)
             _coarsen(plan, op)
-        if rule.finest_input:
+        if kernel.finest_input:
             _coarsen_inputs(plan, op)
 
 
@@ -44,18 +43,18 @@ def _impose(value: Value, giver: Value) -> None:
 
 def _backward(plan: Plan, op: Operator) -> None:
     outputs, inputs = plan.outputs(op), plan.data(op)
-    rule = plan.rules[op]
-    if not outputs or (op.activation is not Activation.NONE and not rule.strict):
+    kernel = plan.kernels[op]
+    if not outputs or (op.activation is not Activation.NONE and not kernel.strict):
         return
-    if pads_with_lowest(op) and not plan.scheme.guarded:
+    if pads_with_lowest(op) and plan.scheme.one_compatible:
         _impose(outputs[0], inputs[0])
         _impose(inputs[2], inputs[0])
         return
     for value in inputs.values():
         if value.tensor.is_constant:
-            if Tie.FORWARD not in rule.tie:
+            if Tie.FORWARD not in kernel.tie:
                 _impose(value, outputs[0])
-        elif value.readers == 1 and not (Tie.FORWARD in rule.tie and value.has_siblings):
+        elif value.readers == 1 and not (Tie.FORWARD in kernel.tie and value.has_siblings):
             _impose(value, outputs[0])
 
 
@@ -93,21 +92,21 @@ def _cut_summands(plan: Plan, op: Operator) -> None:
 
 def _coarsen(plan: Plan, op: Operator) -> None:
     """Widen an output whose scale is finer than the kernel can reach."""
-    finest = plan.rules[op].finest
+    finest = plan.kernels[op].finest
     grids = [value.grid for value in plan.data(op).values()]
-    grids += [plan.fits[op].weights.grid] if op in plan.fits else []
+    grids += [plan.weights[op].weights.grid] if op in plan.weights else []
     for output in plan.outputs(op):
         assert finest and output.grid
         least = finest([float(grid.scale.max()) for grid in grids if grid], output.dtype.bits)
         if op.activation in (Activation.RELU6, Activation.RELU_N1_TO_1):
-            least = max(least, FINEST_UNDER_CLAMP)
+            least = max(least, 6 / plan.scheme.target.most_quantize_steps)  # Its limit, in steps.
         if output.grid.scale[0] < least:
             output.take(Grid.of(output.dtype, least, output.grid.zero_point))
 
 
 def _coarsen_inputs(plan: Plan, op: Operator) -> None:
-    least = plan.rules[op].finest_input
+    least = plan.kernels[op].finest_input
     for index, value in plan.data(op).items():
-        if value.grid and value.dtype.bits == 16 and value.grid.scale[0] < least:
+        if value.grid and value.grid.scale[0] < least:
             grid = Grid.of(value.dtype, least)
             plan.uses[op][index] = Value(value.tensor, grid, value.span, value.origin)

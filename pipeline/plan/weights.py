@@ -6,26 +6,50 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.graph import Array, DType, Grid, Model, Operator, Tensor, constant
-from pipeline.plan.arithmetic import round_constant, round_onto, round_within
-from pipeline.targets import FLOAT, Granularity, Precision
-from pipeline.targets.rule import LAYERS
+from pipeline.graph import (
+    FLOAT,
+    Array,
+    DType,
+    Granularity,
+    Grid,
+    Mode,
+    Model,
+    Operator,
+    Tensor,
+    constant,
+)
+from pipeline.graph.arithmetic import (
+    asymmetric,
+    round_onto,
+    round_within,
+    symmetric,
+)
+from pipeline.graph.mode import Encoding
+from pipeline.graph.tensor import FLT_MAX, stored
+from pipeline.util.workers import each
 
-FLT_MAX = float(np.finfo(np.float32).max)
+# The temporaries of a block of this many values stay in a core's cache.
+BLOCK = 2**17
 
 
 @dataclass(frozen=True)
-class Fit:
-    """A layer's integer weights, and the float bias that goes with them."""
+class RoundedWeights:
+    """An operator's rounded weights, and the float bias that goes with them."""
 
     weights: Tensor
     bias: Array | None
 
-    def inputs(self, op: Operator) -> dict[int, Tensor]:
-        """What takes the place of the layer's constants in a simulation, by position."""
-        layer = LAYERS[op.code]
-        bias = {} if self.bias is None else {layer.bias: constant("", self.bias)}
-        return {layer.weights: self.weights, **bias}
+    def placed_in(self, op: Operator) -> Operator:
+        """The float operator with these constants in place of its own, for a simulation."""
+        return op.with_weights(self.weights, None if self.bias is None else constant("", self.bias))
+
+
+def constant_bias(op: Operator) -> Array | None:
+    """An operator's constant bias, with one value for each channel."""
+    if op.bias is None or not op.bias.is_constant:
+        return None
+    values, channels = op.bias.values, op.weights.shape[op.channel_axis]
+    return values if values.size == channels else np.full(channels, values.item(), np.float32)
 
 
 def require_finite(tensor: Tensor, values: Array) -> None:
@@ -36,28 +60,33 @@ def require_finite(tensor: Tensor, values: Array) -> None:
         )
 
 
-def stored(tensor: Tensor, integers: Array, grid: Grid) -> Tensor:
-    """A constant with new values."""
-    return replace(tensor, dtype=grid.dtype, data=integers, grid=grid, recorded=None)
-
-
 def round_weights(
-    tensor: Tensor, dtype: DType, granularity: Granularity, axis: int, *, relative: bool = False
+    tensor: Tensor, encoding: Encoding, axis: int, *, relative: bool = False
 ) -> Tensor:
-    """Nearest rounding on the weights' own range. `recorded` holds the grid's ends."""
-    values, centred = tensor.values, dtype is not DType.uint8
-    require_finite(tensor, values)
-    along = axis if granularity is Granularity.channel else None
-    if grid := _earlier_grid(tensor, dtype, along):
-        assert tensor.recorded
-        ends = tensor.recorded
-        integers = round_within(values, grid, *ends, centred=centred)
+    """Round to the nearest on the weights' own range. `recorded` holds the grid's ends."""
+    dtype, by_channel = encoding[0], encoding[1] is Granularity.channel
+    values, centred = np.moveaxis(tensor.values, axis, 0), dtype is not DType.uint8
+    step, others = max(BLOCK * len(values) // values.size, 1), tuple(range(1, values.ndim))
+    blocks = [slice(at, at + step) for at in range(0, len(values), step)]
+    extremes = np.hstack([*each(lambda b: [values[b].min(others), values[b].max(others)], blocks)])
+    require_finite(tensor, extremes)
+    if (grid := _earlier_grid(tensor, dtype, axis if by_channel else None)) and tensor.recorded:
+        low, high = tensor.recorded
     else:
-        integers, grid, low, high = round_constant(
-            values, dtype, along, centred=centred, relative=relative
+        low, high = extremes if by_channel else (extremes.min(), extremes.max())
+        formula = symmetric if centred else asymmetric
+        grid, low, high = formula(low, high, dtype, axis * by_channel, relative=relative)
+    integers, scale = np.empty(tensor.shape, dtype.numpy), grid.scale
+
+    def round_block(block: slice) -> None:
+        own = block if by_channel else slice(None)
+        part = round_within(
+            values[block], Grid.of(dtype, scale[own]), low[own], high[own], centred=centred
         )
-        ends = low, high
-    return replace(stored(tensor, integers, grid), recorded=ends)
+        np.moveaxis(integers, axis, 0)[block] = part
+
+    list(each(round_block, blocks))
+    return replace(stored(tensor, integers, grid), recorded=(low, high))
 
 
 def _earlier_grid(tensor: Tensor, dtype: DType, axis: int | None) -> Grid | None:
@@ -88,39 +117,37 @@ def dequantized(weights: Tensor) -> Tensor:
     return replace(weights, dtype=DType.float32, data=values)
 
 
-def with_rounded_weights(model: Model, precision_of: Callable[[Operator], Precision]) -> Model:
-    """The float model with each layer's weights moved onto their grid."""
-    changes = {}
-    for op in model.operators:
-        layer, precision = LAYERS.get(op.code), precision_of(op)
-        if layer and precision is not FLOAT and op.sources[layer.weights].is_float:
-            weights = round_weights(
-                op.sources[layer.weights], precision.weights, precision.granularity, layer.axis
-            )
-            changes[op] = [op.with_inputs({layer.weights: dequantized(weights)})]
-    return model.replacing(changes)
-
-
-def with_stored_weights(model: Model, source: Model) -> Model:
-    """The float model, with the integer weights back that loading turned into floats."""
-    hybrids = {
-        op.layer: {index: op.sources[index]}
-        for op in source.operators
-        if op.code in LAYERS and op.sources[index := LAYERS[op.code].weights].is_quantized
+def weights_on_grid(model: Model, mode_of: Callable[[Operator], Mode]) -> dict[Operator, Tensor]:
+    """The weights of each weighted operator, moved onto the grid of its mode and still float."""
+    return {
+        op: dequantized(round_weights(op.weights, mode.encoding, op.channel_axis))
+        for op in model.operators
+        if op.layout and op.weights.is_float and (mode := mode_of(op)) != FLOAT
     }
-    layers = (op for op in model.operators if op.layer in hybrids and op.code in LAYERS)
-    return model.replacing({op: [op.with_inputs(hybrids[op.layer])] for op in layers})
 
 
-def without_overflow(fit: Fit, axis: int, source: Grid, accumulator_bits: int) -> Tensor:
+def with_stored_weights(model: Model, input_grid: Model) -> Model:
+    """The float model, with the integer weights back that loading turned into floats."""
+    kept = {
+        op.layer: op.weights for op in input_grid.operators if op.layout and op.weights.is_quantized
+    }
+    hybrids = (op for op in model.operators if op.layout and op.layer in kept)
+    return model.replacing({op: [op.with_weights(kept[op.layer])] for op in hybrids})
+
+
+def without_overflow(
+    rounded: RoundedWeights, axis: int, input_grid: Grid, accumulator_bits: int
+) -> Tensor:
     """The weights, on a coarser scale in each channel whose sum could leave the accumulator."""
-    weights, grid = fit.weights, fit.weights.grid
+    weights, grid = rounded.weights, rounded.weights.grid
     assert grid is not None
     channels = weights.shape[axis]
     room = 0.999 * 2.0 ** (accumulator_bits - 1)
-    reach = max(np.abs(source.span)) / float(source.scale[0])
-    bias = np.zeros(1) if fit.bias is None else np.abs(fit.bias.reshape(-1), dtype=np.float64)
-    bias /= float(source.scale[0])
+    reach = max(np.abs(input_grid.span)) / float(input_grid.scale[0])
+    bias = (
+        np.zeros(1) if rounded.bias is None else np.abs(rounded.bias.reshape(-1), dtype=np.float64)
+    )
+    bias /= float(input_grid.scale[0])
     terms = weights.size // channels
     if np.all(bias / grid.scale + reach * terms * 2.0**weights.dtype.bits < room):
         return weights

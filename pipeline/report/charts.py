@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from pipeline.report.figures import FIGURES, Figures, front
-from pipeline.report.layers import Layer, Span
+from pipeline.report.layers import OperatorRow, Span
 
 Chart = dict[str, Any]
 
@@ -29,7 +29,7 @@ def _figure_axis(key: str, **settings: Any) -> dict[str, Any]:
     return _axis(FIGURES[key].label, hoverformat=form, zeroline=False, **ticks, **settings)
 
 
-def _by_layer(layers: Sequence[Layer], values: list[Any], form: str, **trace: Any) -> Chart:
+def _by_layer(layers: Sequence[OperatorRow], values: list[Any], form: str, **trace: Any) -> Chart:
     return {
         "x": [layer.index for layer in layers],
         "y": values,
@@ -40,7 +40,7 @@ def _by_layer(layers: Sequence[Layer], values: list[Any], form: str, **trace: An
     }
 
 
-def error_by_layer(layers: Sequence[Layer]) -> Chart:
+def error_by_layer(layers: Sequence[OperatorRow]) -> Chart:
     mode = "lines+markers" if len(layers) <= _CROWD else "lines"
     values = [layer.sqnr_db for layer in layers]
     trace = _by_layer(layers, values, "%{y:.1f} dB", mode=mode, line={"color": BLUE, "width": 1.5})
@@ -48,7 +48,7 @@ def error_by_layer(layers: Sequence[Layer]) -> Chart:
     return {"data": [trace], "layout": layout | {"hovermode": "x"}}
 
 
-def sensitivity_by_layer(layers: Sequence[Layer]) -> Chart:
+def sensitivity_by_layer(layers: Sequence[OperatorRow]) -> Chart:
     traces = [
         _by_layer(
             layers,

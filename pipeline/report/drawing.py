@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeline.graph import Graph, Operator, Tensor
-from pipeline.report.layers import Layer, tone_of
+from pipeline.report.layers import OperatorRow, tone_of
 
 ROW = 26
 _LANE, _MARGIN, _MOST_WIDTH = 22, 16, 330
@@ -19,7 +19,7 @@ _LANE, _MARGIN, _MOST_WIDTH = 22, 16, 330
 @dataclass
 class Drawing:
     name: str
-    rows: list[Layer]
+    rows: list[OperatorRow]
     width: float
     edges: dict[str, str]
     """For each tone, the SVG path of its tensors."""
@@ -27,14 +27,14 @@ class Drawing:
     """And that of its rows."""
 
 
-def _end(kind: str, tensor: Tensor) -> Layer:
-    return Layer(-1, kind, tensor.name, str(tensor.dtype), tone_of(tensor))
+def _end(kind: str, tensor: Tensor) -> OperatorRow:
+    return OperatorRow(-1, kind, tensor.name, str(tensor.dtype), tone_of(tensor))
 
 
-def draw(graph: Graph, layers: Mapping[Operator, Layer]) -> Drawing:
-    rows: list[tuple[Layer, Sequence[Tensor], Sequence[Tensor]]] = [
+def draw(graph: Graph, layers: Mapping[Operator, OperatorRow]) -> Drawing:
+    rows: list[tuple[OperatorRow, Sequence[Tensor], Sequence[Tensor]]] = [
         *((_end("input", tensor), (), (tensor,)) for tensor in graph.inputs),
-        *((layers[op], op.sources, op.outputs) for op in graph.operators),
+        *((layers[op], op.operands, op.outputs) for op in graph.operators),
         *((_end("output", tensor), (tensor,), ()) for tensor in graph.outputs),
     ]
     maker = {tensor: row for row, (_, _, made) in enumerate(rows) for tensor in made}

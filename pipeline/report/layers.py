@@ -4,20 +4,18 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pipeline.graph import DType, Grid, Model, Operator, Range, Tensor
-from pipeline.graph.operator import CONVERSIONS
-from pipeline.targets.rule import LAYERS
+from pipeline.graph import DType, Grid, Model, Operator, Range, Tensor, Trait
 
 _TONES = {4: "int4", 8: "int8", 16: "int16"}
 
 
 @dataclass
-class Layer:
+class OperatorRow:
     index: int
     """Its place among the model's operators."""
     code: str
     name: str
-    precision: str
+    mode: str
     tone: str
     """The style that stands for the precision."""
     sqnr_db: float | None = None
@@ -53,28 +51,28 @@ def tone_of(tensor: Tensor) -> str:
 
 def _precision(op: Operator) -> tuple[str, str]:
     """As the file has it, whichever algorithm made the file."""
-    tensors = [*op.outputs, *op.sources]
+    tensors = [*op.outputs, *op.operands]
     if not tensors:
         return "", "other"
-    if op.code in CONVERSIONS:
-        return f"{op.sources[0].dtype} → {op.outputs[0].dtype}", "conversion"
+    if op.has(Trait.CONVERTS):
+        return f"{op.operands[0].dtype} → {op.outputs[0].dtype}", "conversion"
     data = next((t for t in tensors if tone_of(t) != "other"), tensors[0])
-    weights = op.input(LAYERS[op.code].weights) if op.code in LAYERS else None
+    weights = op.weights if op.layout else None
     if weights is None or weights.dtype is data.dtype:
         return str(data.dtype), tone_of(data)
     tone = "int4" if weights.dtype in (DType.int4, DType.uint4) else tone_of(data)
     return f"{data.dtype}, {weights.dtype} weights", tone
 
 
-def layers_of(
+def operator_rows(
     model: Model, sqnr_db: Mapping[Tensor, float], sensitivity: Mapping[str, Mapping[str, float]]
-) -> dict[Operator, Layer]:
+) -> dict[Operator, OperatorRow]:
     layers, known, unclaimed = {}, dict(sqnr_db), dict(sensitivity)
     for index, op in enumerate(model.operators):
-        converts = op.code in CONVERSIONS
+        converts = op.has(Trait.CONVERTS)
         name = op.name if converts else op.layer or op.name
-        layer = layers[op] = Layer(index, op.label, name, *_precision(op))
-        before = min((known[t] for t in op.sources if t in known), default=None)
+        layer = layers[op] = OperatorRow(index, op.label, name, *_precision(op))
+        before = min((known[t] for t in op.operands if t in known), default=None)
         layer.sqnr_db = min((sqnr_db[t] for t in op.outputs if t in sqnr_db), default=None)
         if before is not None and layer.sqnr_db is not None:
             layer.loss_db = before - layer.sqnr_db
@@ -85,7 +83,7 @@ def layers_of(
     return layers
 
 
-def harm(layer: Layer) -> tuple[float, float]:
+def harm(layer: OperatorRow) -> tuple[float, float]:
     """By the share of the output's noise where that was measured, else by the noise added."""
     return layer.share, layer.added
 
@@ -95,7 +93,7 @@ class Span:
     """A tensor's calibrated range beside its grid."""
 
     name: str
-    layer: Layer
+    layer: OperatorRow
     observed: Range
     grid: Grid
 
@@ -123,7 +121,7 @@ class Span:
         return min(round(self._covered / float(self.grid.scale[0])) + 1, 2**self.grid.dtype.bits)
 
 
-def spans_of(pairs: Iterable[tuple[Tensor, Range, Layer]]) -> list[Span]:
+def spans_of(pairs: Iterable[tuple[Tensor, Range, OperatorRow]]) -> list[Span]:
     return [
         Span(tensor.name, layer, observed, tensor.grid)
         for tensor, observed, layer in pairs

@@ -8,9 +8,9 @@ from typing import Any
 
 import jinja2
 
-from pipeline.files import replacing
 from pipeline.report.charts import Chart
 from pipeline.report.figures import FIGURES, shown
+from pipeline.util.files import replacing
 
 _TEMPLATES = Path(__file__).parent / "templates"
 

@@ -1,6 +1,7 @@
-"""One table of operator rules for each target."""
+"""The targets. Each owns its kernel table, its rewrites and its runtime."""
 
-from pipeline.targets.rule import Rule, Tie
-from pipeline.targets.target import FLOAT, Granularity, Precision, Target
+from pipeline.targets.kernel import Kernel, Tie
+from pipeline.targets.runtime import Runtime
+from pipeline.targets.target import Target
 
-__all__ = ["FLOAT", "Granularity", "Precision", "Rule", "Target", "Tie"]
+__all__ = ["Kernel", "Runtime", "Target", "Tie"]

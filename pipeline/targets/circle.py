@@ -1,13 +1,24 @@
 """ONE's scheme for NPU back ends: uint8 and int16, for weights and activations alike."""
 
-from pipeline.graph import DType, Format
-from pipeline.targets.rule import Rule, Tie, rows
-from pipeline.targets.target import Granularity, Target
+from dataclasses import replace
+from typing import Self
+
+from pipeline.graph import DType, Format, Granularity, Mode, Model
+from pipeline.graph.mode import weights_only
+from pipeline.targets.kernel import Kernel, KernelTable, Tie, merged, rows
+from pipeline.targets.target import Target
+
+UINT8, INT16 = Mode(DType.uint8, DType.uint8), Mode(DType.int16, DType.int16)
+
+
+def _rows(codes: str, kernel: Kernel) -> KernelTable:
+    return rows(codes, kernel, UINT8, INT16)
+
 
 # The table of ONE's QuantizeWithMinMax pass.
-ONE_RULES = {
-    **rows("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV", Rule()),
-    **rows(
+ONE_KERNELS = {
+    **_rows("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV", Kernel()),
+    **_rows(
         """ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND
         BROADCAST_TO CAST COS CUMSUM DEPTH_TO_SPACE DIV ELU EMBEDDING_LOOKUP EQUAL EXP EXPAND_DIMS
         FILL GATHER_ND GELU GREATER GREATER_EQUAL HARD_SWISH L2_NORMALIZATION L2_POOL_2D LEAKY_RELU
@@ -17,43 +28,60 @@ ONE_RULES = {
         RESIZE_NEAREST_NEIGHBOR REVERSE_SEQUENCE REVERSE_V2 ROPE ROUND RSQRT SCATTER_ND SEGMENT_SUM
         SELECT SELECT_V2 SHAPE SIGN SIN SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SQRT SQUARE
         SQUARED_DIFFERENCE SQUEEZE SUB SUM TILE TOPK_V2 UNIQUE ZEROS_LIKE""",
-        Rule(),
+        Kernel(),
     ),
-    "PRELU": Rule(affine=(1,)),
-    "RMS_NORM": Rule(affine=(1,)),
-    "INSTANCE_NORM": Rule(affine=(1, 2)),
-    "LOGISTIC": Rule(fixed={8: (1 / 256, 0), 16: (1 / 32768, 0)}),
-    "TANH": Rule(fixed={8: (2 / 256, 128), 16: (1 / 32768, 0)}),
-    "SOFTMAX": Rule(fixed={8: (1 / 255, 0), 16: (1 / 32767, 0)}),
-    **rows("CEIL FLOOR FLOOR_DIV FLOOR_MOD", Rule(whole=True)),
-    **rows("CONCATENATION ONE_HOT PACK PADV2", Rule(Tie.BACKWARD)),
-    **rows("RESHAPE TRANSPOSE", Rule(Tie.BOTH)),
-    "GATHER": Rule(Tie.FORWARD),
-    **rows("SPLIT SPLIT_V STRIDED_SLICE UNPACK", Rule(Tie.FORWARD, strict=True)),
+    **_rows("PRELU", Kernel(affine=(1,))),
+    **_rows("RMS_NORM", Kernel(affine=(1,))),
+    **_rows("INSTANCE_NORM", Kernel(affine=(1, 2))),
+    **_rows("LOGISTIC", Kernel(fixed={8: (1 / 256, 0), 16: (1 / 32768, 0)})),
+    **_rows("TANH", Kernel(fixed={8: (2 / 256, 128), 16: (1 / 32768, 0)})),
+    **_rows("SOFTMAX", Kernel(fixed={8: (1 / 255, 0), 16: (1 / 32767, 0)})),
+    **_rows("CEIL FLOOR FLOOR_DIV FLOOR_MOD", Kernel(whole=True)),
+    **_rows("CONCATENATION ONE_HOT PACK PADV2", Kernel(tie=Tie.BACKWARD)),
+    **_rows("RESHAPE TRANSPOSE", Kernel(tie=Tie.BOTH)),
+    **_rows("GATHER", Kernel(tie=Tie.FORWARD)),
+    **_rows("SPLIT SPLIT_V STRIDED_SLICE UNPACK", Kernel(tie=Tie.FORWARD, strict=True)),
 }
 
 # Operators that only move values keep their input's grid, where ONE rounds a second time. A
 # remainder is no whole number. ONE's verifier accepts both.
-RULES = {
-    **ONE_RULES,
-    **rows(
+KERNELS = {
+    **ONE_KERNELS,
+    **_rows(
         """BATCH_TO_SPACE_ND BROADCAST_TO DEPTH_TO_SPACE EMBEDDING_LOOKUP EXPAND_DIMS GATHER_ND
         MAX_POOL_2D MIRROR_PAD PAD RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SLICE SPACE_TO_BATCH_ND
         SPACE_TO_DEPTH SQUEEZE TILE""",
-        Rule(Tie.BOTH),
+        Kernel(tie=Tie.BOTH),
     ),
-    "FLOOR_MOD": Rule(),
+    **_rows("FLOOR_MOD", Kernel()),
 }
 
-TARGET = Target(
-    name="circle",
-    format=Format.circle,
-    runtimes="NPU back ends of Samsung ONE (not onert or circle-interpreter: see target=onert)",
-    rules=RULES,
-    weights={DType.uint8: DType.uint8, DType.int16: DType.int16},
-    granularities={
+# The table of ONE's QuantizeWeights pass.
+_WEIGHTS_ONLY = rows(
+    "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED",
+    Kernel(),
+    *map(weights_only, (DType.int8, DType.int4, DType.int16)),
+)
+
+
+class Circle(Target):
+    name = "circle"
+    format = Format.circle
+    runtimes = "NPU back ends of Samsung ONE (not onert or circle-interpreter: see target=onert)"
+    kernels = merged(KERNELS, _WEIGHTS_ONLY)
+    levels = {8: UINT8, 16: INT16}
+    granularities = {
         DType.uint8: (Granularity.channel, Granularity.layer),
         DType.int16: (Granularity.channel,),
-    },
-    borders=(DType.float32, DType.uint8, DType.int16),
-)
+    }
+    io_types = DType.float32, DType.uint8, DType.int16
+
+    def configured(self, *, one_compatible: bool, tied_max_pool: bool) -> Self:
+        target = self.with_kernels(ONE_KERNELS) if one_compatible else self
+        return Target.configured(target, one_compatible=one_compatible, tied_max_pool=tied_max_pool)
+
+    def with_fused_tanh(self, kernel: Kernel, mode: Mode) -> Kernel | None:
+        return replace(kernel, fixed=ONE_KERNELS["TANH"][UINT8].fixed)
+
+    def check_requantized(self, model: Model) -> None:
+        """ONE's Requantize keeps LiteRT's operators and fixed grids, which this table lacks."""

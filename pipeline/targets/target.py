@@ -1,77 +1,111 @@
-"""A target: the types that a family of runtimes computes, and its operator table."""
+"""The base class of the targets."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from enum import auto
-from typing import NamedTuple
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Self
 
-from pipeline.choice import Choice
 from pipeline.errors import UserError
-from pipeline.graph import DType, Format, Operator
+from pipeline.graph import FLOAT, DType, Format, Granularity, Mode, Model, Operator
+from pipeline.graph.mode import Compute, Level, weights_only
 from pipeline.graph.operator import Activation
-from pipeline.targets.rule import LAYERS, Rule
+from pipeline.rewrite.base import Rewrite, rewritten
+from pipeline.stage import Artifacts, Stage
+from pipeline.targets.kernel import Kernel, KernelTable, Tie, merged
+from pipeline.targets.runtime import Runtime
+from pipeline.targets.verify import verify
 
 
-class Granularity(Choice):
-    """Whether weights have one scale, or one for each output channel."""
+class Target(Stage):
+    """A family of runtimes, with the kernels that they have and the file that they read.
 
-    layer = auto()
-    channel = auto()
+    A subclass sets the class attributes. Its config group names it by `_target_`, and it is the
+    stage that makes itself the artifact `target`.
+    """
 
+    makes = ("target",)
 
-class Precision(NamedTuple):
-    """How one operator computes."""
-
-    dtype: DType
-    weights: DType
-    granularity: Granularity = Granularity.channel
-
-    def __str__(self) -> str:
-        return str(self.dtype) + (f"/{self.weights}" if self.weights is not self.dtype else "")
-
-
-FLOAT = Precision(DType.float32, DType.float32)
-
-
-@dataclass(frozen=True)
-class Target:
     name: str
     format: Format
     runtimes: str
-    rules: Mapping[str, Rule]
-    weights: Mapping[DType, DType]
-    """The activation types, the narrow one first, each with the type of its weights."""
+    """Says, for the summary, where a result runs."""
+    kernels: KernelTable
+    levels: Mapping[Level, Mode]
+    """The modes that a solver may choose from, by name. Level 8 is the default."""
     granularities: Mapping[DType, tuple[Granularity, ...]]
-    """What each activation type allows, the default first."""
-    borders: tuple[DType, ...]
+    """The weight granularities that each integer activation type allows, the default first."""
+    io_types: tuple[DType, ...]
     """The types that the model's float inputs and outputs may take."""
-    wide_accumulator_bits: int = 64
+    runtime = Runtime()
+    rewrites: tuple[Rewrite, ...] = ()
+    """They run on the float model, before calibration."""
+    export_rewrites: tuple[Rewrite, ...] = ()
+    """They run on every result. Running one twice must change nothing."""
+    accumulator_bits: Mapping[int, int] = {8: 32, 16: 64}
+    """The usable width of a weighted operator's sums, by the width of its activations."""
+    most_quantize_steps = math.inf
+    """QUANTIZE overflows on a value that is more steps than this from zero."""
+    keeps_output_names = False
+    """Whether a converted output takes the name that the source's output has."""
+
+    def run(self, run: object) -> Artifacts:
+        return {"target": self}
+
+    def check_model(self, model: Model) -> None:
+        """Raise a `UserError` if the target cannot run a float model in any mode."""
+
+    def check_requantized(self, model: Model) -> None:
+        """Raise a `UserError` if the target cannot run a model that Requantize made unsigned."""
+        verify(model.operators, self, "Use target=circle.")
+
+    def faults(self, op: Operator) -> Iterator[str]:
+        """What is wrong with a quantized operator beyond what its kernel's row can say."""
+        return iter(())
+
+    def configured(self, *, one_compatible: bool, tied_max_pool: bool) -> Self:
+        """This target as `quantize.guards` and `quantize.TF_style_maxpool` change it."""
+        pools = self.kernels.get("MAX_POOL_2D", {}) if tied_max_pool else {}
+        tied = {mode: Kernel(tie=Tie.FORWARD) for mode, kernel in pools.items() if not kernel.tie}
+        return self.with_kernels({"MAX_POOL_2D": tied}) if tied else self
+
+    def with_kernels(self, kernels: KernelTable) -> Self:
+        """A copy of this target in which these kernels are added, or replace its own."""
+        changed = copy.copy(self)
+        changed.kernels = merged(self.kernels, kernels)
+        return changed
+
+    def export(self, model: Model) -> Model:
+        """A result in the form in which the target's runtimes read it."""
+        return rewritten(replace(model, format=self.format), *self.export_rewrites)
 
     @property
     def narrow(self) -> DType:
-        return next(iter(self.weights))
+        """The 8-bit activation type."""
+        return self.levels[8].activations
 
     @property
-    def native(self) -> bool:
-        """Whether LiteRT runs this target's files as they are."""
-        return self.format is Format.tflite
+    def modes(self) -> set[Mode]:
+        """Every mode in which some operator has a kernel."""
+        return {mode for row in self.kernels.values() for mode in row}
 
     @property
-    def takes_int4(self) -> bool:
-        return any(rule.int4 for rule in self.rules.values())
+    def integer_modes(self) -> dict[DType, Mode]:
+        """The plain mode of each activation type that users can ask for."""
+        return {mode.activations: mode for level, mode in self.levels.items() if level in (8, 16)}
 
-    def precision(
+    def mode(
         self, dtype: DType, granularity: Granularity | None = None, weight_bits: int = 8
-    ) -> Precision:
-        """The precision that these settings mean, if this target has it."""
+    ) -> Mode:
+        """The mode that a user's settings stand for. Raises a `UserError` if there is none."""
         if dtype is DType.float32:
             return FLOAT
-        if dtype not in self.weights:
+        if dtype not in self.integer_modes:
             raise UserError(
                 f"target={self.name} has no {dtype} activations. "
-                f"Use {' or '.join(map(str, self.weights))}."
+                f"Use {' or '.join(map(str, self.integer_modes))}."
             )
-        allowed = self.granularities[dtype]
+        mode, allowed = self.integer_modes[dtype], self.granularities[dtype]
         if granularity not in (None, *allowed):
             raise UserError(
                 f"target={self.name} has no {dtype} with granularity {granularity}. "
@@ -79,32 +113,57 @@ class Target:
             )
         if weight_bits not in (4, 8):
             raise UserError(f"weight_bits is {weight_bits}. Use 8 or 4.")
-        if weight_bits == 4 and not self.takes_int4:
+        if weight_bits == 4 and (mode := mode._replace(weights=DType.int4)) not in self.modes:
             raise UserError(
                 f"target={self.name} cannot run 4-bit weights under integer activations. "
                 "Use weight_bits=8, target=litert, or quantize=QuantizeWeights."
             )
-        weights = DType.int4 if weight_bits == 4 else self.weights[dtype]
-        return Precision(dtype, weights, granularity or allowed[0])
+        return mode._replace(granularity=granularity or allowed[0])
 
-    def rule(self, op: Operator) -> Rule | None:
-        """The row for an operator, or None if it has no integer kernel."""
-        rule = self.rules.get(op.code)
-        if rule is None or (rule.accepts and not rule.accepts(op)):
+    def levels_like(self, default: Mode) -> dict[Level, Mode]:
+        """The target's levels, with the granularity of a run's default mode where they allow it."""
+        alike = {
+            level: self.mode(mode.activations, None if other else default.granularity, bits)
+            for level, mode in self.levels.items()
+            if mode.is_integer
+            for other in [default.granularity not in self.granularities[mode.activations]]
+            for bits in [min(mode.weights.bits, 8)]
+        }
+        return {**self.levels, **alike, default.level: default}
+
+    def kernel(self, op: Operator, mode: Mode) -> Kernel | None:
+        """The kernel that computes an operator rightly in exactly this mode, if there is one."""
+        kernel = self.kernels.get(op.code, {}).get(mode._replace(granularity=Granularity.channel))
+        if kernel is None or (kernel.accepts and not kernel.accepts(op)):
             return None
-        layer = LAYERS.get(op.code)
-        stored = [op.input(i) for i in ((layer.weights, layer.bias) if layer else rule.affine)]
+        if not mode.is_integer:
+            return kernel if op.has_weights else None
+        stored = (op.weights, op.bias) if op.layout else map(op.input, kernel.affine)
         if any(tensor and not tensor.is_constant for tensor in stored):
             return None
-        if op.activation is Activation.TANH:
-            return None if self.native else replace(rule, fixed=self.rules["TANH"].fixed)
-        return rule
+        return self.with_fused_tanh(kernel, mode) if op.activation is Activation.TANH else kernel
 
-    def nearest(self, op: Operator, wanted: Precision) -> Precision:
-        """What an operator runs in when `wanted` is asked for: never anything coarser."""
-        rule = self.rule(op)
-        if rule is None or wanted is FLOAT or not rule.runs(op, wanted.dtype.bits):
+    def with_fused_tanh(self, kernel: Kernel, mode: Mode) -> Kernel | None:
+        """An integer kernel as it is for an operator with a fused TANH. Most runtimes have none."""
+        return None
+
+    def resolve(self, op: Operator, wanted: Mode) -> Mode:
+        """The mode in which an operator runs when `wanted` is asked for. It is never less exact."""
+        mode = wanted
+        while mode != FLOAT and self.kernel(op, mode) is None:
+            if mode.compute is Compute.dynamic:
+                mode = mode._replace(compute=Compute.float)
+            else:
+                mode = mode._replace(weights=DType.int8) if mode.weights is DType.int4 else FLOAT
+        return mode
+
+    def mode_of(self, op: Operator) -> Mode:
+        """The mode that the tensors of an operator in a result show."""
+        data = (t for t in (*op.operands, *op.outputs) if t.is_quantized and not t.is_constant)
+        if (tensor := next(data, None)) is not None:
+            plain = self.integer_modes.get(tensor.dtype, Mode(tensor.dtype, tensor.dtype))
+            return plain._replace(weights=op.weights.dtype) if op.layout else plain
+        if not (op.has_weights and op.weights.is_quantized):
             return FLOAT
-        if wanted.weights is DType.int4 and wanted.dtype.bits not in rule.int4:
-            return wanted._replace(weights=self.weights[wanted.dtype])
-        return wanted
+        dynamic = weights_only(op.weights.dtype, Compute.dynamic)
+        return dynamic if self.kernel(op, dynamic) else weights_only(op.weights.dtype)

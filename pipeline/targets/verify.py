@@ -1,37 +1,34 @@
-"""Checks an integer model against its target's table, whatever made the model."""
+"""Checks quantized operators against their target's kernel table, whatever made them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.graph import Model, Operator, Tensor
-from pipeline.graph.operator import CONVERSIONS
-from pipeline.plan.arithmetic import fixed_grid
-from pipeline.targets.rule import LAYERS, Rule
-from pipeline.targets.target import Target
+from pipeline.graph import FLOAT, Granularity, Mode, Operator, Tensor, Trait
+from pipeline.graph.arithmetic import fixed_grid
+
+if TYPE_CHECKING:
+    from pipeline.targets.target import Target
 
 
-def verify(model: Model, target: Target, advice: str = "") -> None:
-    """Raise an error that names the first few broken rules, and ends with `advice`."""
-    faults = list(islice(_faults(model, target), 4))
-    if faults:
-        listed = "".join(f"\n  {fault}" for fault in faults)
+def verify(operators: Iterable[Operator], target: "Target", advice: str = "") -> None:
+    """Raise a `UserError` that names the first few broken rules, and ends with `advice`."""
+    if first := list(islice((fault for op in operators for fault in faults(op, target)), 4)):
+        listed = "".join(f"\n  {fault}" for fault in first)
         raise UserError(f"The result breaks the rules of target={target.name}:{listed}\n{advice}")
 
 
-def _faults(model: Model, target: Target) -> Iterator[str]:
-    for tensor in model.tensors:
+def faults(op: Operator, target: "Target") -> Iterator[str]:
+    """One line for each rule that an operator or one of its tensors breaks."""
+    for tensor in (*op.operands, *op.outputs):
         if tensor.is_quantized:
             yield from (f"tensor {tensor.name!r} {fault}" for fault in _grid_faults(tensor))
-    for op in model.operators:
-        flowing = [t for t in (*op.sources, *op.outputs) if t.is_quantized and not t.is_constant]
-        if op.code in CONVERSIONS or not flowing:
-            continue
-        rule = target.rule(op)
-        faults = _operator_faults(op, rule, target) if rule else ["has no integer kernel"]
-        yield from (f"{op} {fault}" for fault in faults)
+    if not op.has(Trait.CONVERTS) and (mode := target.mode_of(op)) != FLOAT:
+        broken = *_kernel_faults(op, mode, target), *target.faults(op)
+        yield from (f"{op} {fault}" for fault in broken)
 
 
 def _grid_faults(tensor: Tensor) -> Iterator[str]:
@@ -51,44 +48,45 @@ def _grid_faults(tensor: Tensor) -> Iterator[str]:
             yield f"has {len(grid.scale)} scales for axis {grid.axis} of {list(tensor.shape)}"
 
 
-def _operator_faults(op: Operator, rule: Rule, target: Target) -> Iterator[str]:
-    layer = LAYERS.get(op.code)
-    stored = (layer.weights, layer.bias) if layer else rule.affine
+def _kernel_faults(op: Operator, mode: Mode, target: "Target") -> Iterator[str]:
+    kernel, dtype = target.kernel(op, mode), mode.activations
+    if kernel is None or kernel.dequantizes:
+        yield f"has no {dtype} kernel" + f" for {mode.weights} weights" * op.has_weights
+        return
+    if op.layout:
+        yield from _weight_faults(op, target)
+    if not mode.is_integer:
+        return
+    stored = (op.layout.weights, op.layout.bias) if op.layout else kernel.affine
     inputs = [t for i, t in enumerate(op.inputs) if t and i not in stored]
     data = [t for t in (*inputs, *op.outputs) if t.is_quantized or t.is_float]
-    dtype = data[0].dtype
     if len({t.dtype for t in data}) > 1:
         yield f"mixes the types {', '.join(str(t.dtype) for t in data)}"
-        return
-    if dtype not in target.weights or not rule.runs(op, dtype.bits):
-        yield f"has no {dtype} kernel"
-        return
-    if rule.strict and len(grids := {t.grid for t in data}) > 1:
+    elif kernel.strict and len(grids := {t.grid for t in data}) > 1:
         yield f"does not rescale, but its tensors are {' and '.join(sorted(map(str, grids)))}"
-    for output in op.outputs:
-        if output.grid and rule.fixed and output.grid != (due := fixed_grid(rule.fixed, dtype)):
-            yield f"must give {due}, not {output.grid}"
-        if output.grid and rule.whole and output.grid.scale[0] % 1:
-            yield f"must give a whole scale, not {output.grid}"
-    if layer:
-        yield from _layer_faults(op, rule, target)
+    for grid in filter(None, (output.grid for output in op.outputs)):
+        if kernel.fixed and grid != (due := fixed_grid(kernel.fixed, dtype)):
+            yield f"must give {due}, not {grid}"
+        if kernel.whole and grid.scale[0] % 1:
+            yield f"must give a whole scale, not {grid}"
 
 
-def _layer_faults(op: Operator, rule: Rule, target: Target) -> Iterator[str]:
-    layer = LAYERS[op.code]
-    source, weights, bias = map(op.input, (layer.source, layer.weights, layer.bias))
-    assert source and source.grid and weights
-    int4 = weights.dtype.bits == 4 and source.dtype.bits in rule.int4
-    if not weights.grid or not (int4 or weights.dtype is target.weights[source.dtype]):
-        yield f"has {weights.dtype} weights under {source.dtype}"
+def _weight_faults(op: Operator, target: "Target") -> Iterator[str]:
+    data, grid, bias = op.data_input, op.weights.grid, op.bias
+    if grid is None:
+        yield "has weights without a scale"
         return
-    if len(weights.grid.scale) > 1 and weights.grid.axis != layer.axis:
-        yield f"has weight scales on axis {weights.grid.axis}, not {layer.axis}"
+    if len(grid.scale) > 1 and grid.axis != op.channel_axis:
+        yield f"has weight scales on axis {grid.axis}, not {op.channel_axis}"
+    if not (data.is_quantized and data.grid):
+        return
+    if len(grid.scale) > 1 and Granularity.channel not in target.granularities[data.dtype]:
+        yield f"cannot run {data.dtype} with a scale for each channel"
     if bias is None:
         return
-    if not bias.grid or bias.dtype.bits != 4 * source.dtype.bits:
-        yield f"has a {bias.dtype} bias under {source.dtype}"
-    elif len(bias.grid.scale) != len(weights.grid.scale) or not np.allclose(
-        bias.grid.scale, source.grid.scale * weights.grid.scale, rtol=1e-5, atol=0
+    if not bias.grid or bias.dtype.bits != 4 * data.dtype.bits:
+        yield f"has a {bias.dtype} bias under {data.dtype}"
+    elif len(bias.grid.scale) != len(grid.scale) or not np.allclose(
+        bias.grid.scale, data.grid.scale * grid.scale, rtol=1e-5, atol=0
     ):
         yield "has a bias scale that is not its input's times its weights'"

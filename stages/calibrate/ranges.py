@@ -4,22 +4,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.cache import Arrays
-from pipeline.config import CalibrateConfig, CalibrationMode
-from pipeline.engine.empty_rows import without_empty_rows
+from pipeline.analysis.control_flow import initializers
+from pipeline.config import CalibrateConfig, CalibrationMode, QuantizeConfig
 from pipeline.engine.extremes import extremes
 from pipeline.errors import UserError, some
-from pipeline.files import replacing
+from pipeline.formats.flatbuffer.writer import write_model
 from pipeline.formats.samples import Data, Samples
-from pipeline.formats.writer import write_model
 from pipeline.graph import Array, Model, Range, Tensor
 from pipeline.plan.calibration import min_max, ranges_from
-from pipeline.plan.control import initializers
 from pipeline.plan.scheme import Scheme
-from pipeline.plan.weights import with_rounded_weights, with_stored_weights
-from pipeline.run import Run
-from pipeline.stage import Artifacts, Stage
+from pipeline.plan.weights import weights_on_grid, with_stored_weights
+from pipeline.rewrite.base import rewritten
+from pipeline.rewrite.empty_rows import without_empty_rows
+from pipeline.run.cache import Arrays
+from pipeline.run.context import Run
+from pipeline.stage import Artifacts, Stage, instantiate
 from pipeline.targets import Target
+from pipeline.util.files import replacing
 from stages.calibrate.recorded import recorded_model, recorded_ranges
 from stages.calibrate.reductions import moving_average, percentile
 
@@ -28,7 +29,7 @@ from stages.calibrate.reductions import moving_average, percentile
 class Calibrate(CalibrateConfig, Stage):
     needs = ("source", "model", "target", "data")
     makes = ("ranges",)
-    unkeyed = ("quantize", "recorded")
+    borrows = unkeyed = ("quantize", "dump.recorded")
 
     def check(self) -> None:
         if not 0 <= self.min_percentile <= 100 or not 0 <= self.max_percentile <= 100:
@@ -43,7 +44,7 @@ class Calibrate(CalibrateConfig, Stage):
             ranges = recorded_ranges(model)
         else:
             ranges = ranges_from(self.records(run, model, target, data.calibration), self.reduce)
-        if self.recorded:
+        if self.borrowed["dump.recorded"]:
             with replacing(run.directory / "recorded.circle") as partial:
                 write_model(recorded_model(with_stored_weights(model, source), ranges), partial)
         starters = initializers(model)
@@ -63,14 +64,16 @@ class Calibrate(CalibrateConfig, Stage):
     def records(
         self, run: Run, model: Model, target: Target, samples: Samples
     ) -> dict[Tensor, Array]:
-        observed, variant = model, [str(self.quantize.guards)]
+        settings = self.borrowed["quantize"]
+        observed, variant = model, [str(settings["guards"])]
         if self.rounded_weights:
-            scheme = Scheme.of(self.quantize, model, target)
-            observed = with_rounded_weights(model, scheme.precision)
+            scheme = Scheme.of(instantiate(QuantizeConfig, "quantize", settings), model, target)
+            on_grid = weights_on_grid(model, scheme.mode).items()
+            observed = model.replacing({op: [op.with_weights(weights)] for op, weights in on_grid})
             variant.append(repr((scheme.default, scheme.pins)))
-        if self.quantize.guards:
-            observed = without_empty_rows(observed)
-        run.stage_key.parts.append(variant)
+        if settings["guards"]:
+            observed = rewritten(observed, without_empty_rows)
+        run.depends_on(variant)
 
         def measure() -> Arrays:
             found = extremes(observed, samples)

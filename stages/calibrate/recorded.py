@@ -13,7 +13,7 @@ from pipeline.plan.ranges import Ranges
 
 
 def recorded_model(model: Model, ranges: Ranges) -> Model:
-    spans = ranges.limits(model, 8, guarded=False).spans
+    spans = ranges.clamped(model, 8, one_compatible=True).spans
     changes = {t: replace(t, grid=None, recorded=ends(span)) for t, span in spans.items()}
     return replace(model.rewired(changes), format=Format.circle)
 

@@ -1,12 +1,11 @@
 """The model as a C array, for firmware that has no file system."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 
-from pipeline.files import replacing
-from pipeline.formats.writer import serialize
+from pipeline.formats.flatbuffer.writer import serialize
+from pipeline.util.files import replacing
 from stages.dump.written import Written
 
 # The weights are aligned to this within the file, and LiteRT for Microcontrollers reads in place.
@@ -58,7 +57,7 @@ def identifier(stem: str) -> str:
 def write(written: Written) -> None:
     """Files appended to the model, such as label maps, are left out: no runtime reads them."""
     run, content = written.run, np.frombuffer(serialize(written.result), np.uint8)
-    name = identifier(Path(run.record["source"]["path"]).stem)
+    name = identifier(written.source_path.stem)
     fields = {"name": name, "size": len(content), "alignment": ALIGNMENT}
     with replacing(run.directory / "model_data.c") as partial, partial.open("wb") as file:
         file.write(_OPENING.format(**fields).encode())

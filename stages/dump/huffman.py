@@ -1,19 +1,18 @@
 """Writes the result once more with Huffman-coded weights, for `dump.enable_huffman_code`."""
 
 from pipeline.errors import UserError
-from pipeline.files import replacing
-from pipeline.formats.huffman import compressible, with_streams
-from pipeline.formats.packing import stored_bytes
-from pipeline.formats.writer import write_model
-from pipeline.graph import Format
+from pipeline.formats.flatbuffer.huffman import compressible, with_streams
+from pipeline.formats.flatbuffer.packing import stored_bytes
+from pipeline.formats.flatbuffer.writer import write_model
 from pipeline.targets import Target
+from pipeline.util.files import replacing
 from stages.dump.written import Written
 
 NAME = "huffman.circle"
 
 
 def check(target: Target) -> None:
-    if target.format is not Format.circle:
+    if not target.format.can_compress:
         raise UserError(
             f"dump.enable_huffman_code needs a Circle file, and target={target.name} writes "
             f"{target.format.value}, which has no compressed tensors. Set target=circle, or drop "

@@ -3,23 +3,25 @@
 from pipeline.engine.layer_errors import matching_layers
 from pipeline.graph import Operator, Tensor
 from pipeline.report.drawing import draw
-from pipeline.report.layers import Layer, Span, layers_of, spans_of
-from pipeline.report.run import write_run_report
+from pipeline.report.layers import OperatorRow, Span, operator_rows, spans_of
+from pipeline.report.run_page import write_run_report
 from stages.dump.written import Written
 
 
 def write(written: Written, failure: str | None = None) -> None:
     """`failure` is the reason why the run refuses this model."""
     run, result = written.run, written.result
-    errors = written.layer_errors if written.config.layer_errors else []
-    sensitivity = run.record.get("solver", {}).get("sensitivity", {})
-    layers = layers_of(result, {error.quantized: error.sqnr_db for error in errors}, sensitivity)
+    errors = written.comparison.layer_errors if written.config.layer_errors else []
+    sensitivity = written.solution.sensitivity
+    layers = operator_rows(
+        result, {error.quantized: error.sqnr_db for error in errors}, sensitivity
+    )
     drawings = [draw(graph, layers) for graph in result.graphs]
     record = {**run.record, "notes": run.notes}
     write_run_report(run.directory, record, drawings, _spans(written, layers), failure)
 
 
-def _spans(written: Written, layers: dict[Operator, Layer]) -> list[Span]:
+def _spans(written: Written, layers: dict[Operator, OperatorRow]) -> list[Span]:
     recipe, graph = written.solution.recipe, written.result.main
     if recipe is None:
         return []

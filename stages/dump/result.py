@@ -1,35 +1,36 @@
 """The dump stage."""
 
 import importlib
-import json
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
-from pipeline.cache import Arrays
+from pipeline.analysis.cost import cost_of
 from pipeline.config import DumpConfig, Propagation
+from pipeline.edits.edit import Edit
 from pipeline.engine.score import Score, Scorer
-from pipeline.engine.session import Session
 from pipeline.errors import UserError, some
-from pipeline.files import replacing, sha256
-from pipeline.formats.reader import read_model
+from pipeline.formats.flatbuffer.reader import read_model
+from pipeline.formats.flatbuffer.writer import write_model
+from pipeline.formats.one.listing import list_operators
+from pipeline.formats.one.quant_params import quant_params
 from pipeline.formats.samples import Data
-from pipeline.formats.writer import write_model
 from pipeline.graph import Model
-from pipeline.graph.cost import cost_of
-from pipeline.graph.listing import list_operators
 from pipeline.plan.apply import apply
 from pipeline.plan.fill import floating
-from pipeline.plan.holder import QuantParamHolder
-from pipeline.plan.recipe import Layers, Recipe
+from pipeline.plan.plan import Plan
+from pipeline.plan.recipe import Recipe
 from pipeline.plan.solution import Solution
-from pipeline.run import Run
+from pipeline.report.comparison import Comparison
+from pipeline.rewrite.base import rewritten
+from pipeline.run.cache import Arrays
+from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
-from pipeline.targets.verify import verify
-from stages.dump.delegate import check_delegate
+from pipeline.targets.verify import faults, verify
+from pipeline.util.files import replacing, sha256
 from stages.dump.floor import check_floor
 from stages.dump.written import Written
 
@@ -54,7 +55,8 @@ class Dump(DumpConfig, Stage):
     """The model gets its name last, so it exists only if everything before went well."""
 
     checks = ("target",)
-    needs = ("source", "model", "target", "data", "solution", "finish")
+    needs = ("source", "model", "target", "data", "solution", "edits")
+    borrows = unkeyed = ("model.path",)
     makes = ("result",)
 
     def check(self, target: Target) -> None:
@@ -69,75 +71,102 @@ class Dump(DumpConfig, Stage):
         target: Target,
         data: Data,
         solution: Solution,
-        finish: Callable[[Model], Model],
+        edits: tuple[Edit, ...],
     ) -> Artifacts:
-        result = integer_model(run, solution.recipe, solution.layers) if solution.recipe else source
-        result = replace(finish(result), format=target.format)
+        run.record |= {"target": target.name, "runtimes": target.runtimes}
+        result = verified_result(run, source, target, solution, edits)
         path = run.directory / f"model{target.format.value}"
+        origin, written = Path(self.borrowed["model.path"]), None
+        reference = solution.recipe.model if solution.recipe else model
         try:
-            with replacing(path) as partial:
-                write_model(result, partial)
-                written = Written(run, self, target, model, data, solution, result, sha256(partial))
+            with replacing(path) as scratch:
+                write_model(result, scratch)
+                digest, size = sha256(scratch), scratch.stat().st_size
+                compared = Comparison(run, reference, result, data.scoring, digest)
+                written = Written(
+                    run, self, target, model, origin, data, solution, result, compared
+                )
                 run.record["cost"] = asdict(cost_of(result))
-                score = scored(written, partial)
-                check_delegate(written)
-                if solution.confirm:
-                    solution.confirm(result, score)
-                size = partial.stat().st_size
-                run.record["model"] = {"file": path.name, "bytes": size, "sha256": written.digest}
+                judge(written, scratch)
+                run.record["model"] = {"file": path.name, "bytes": size, "sha256": digest}
                 run.write("operators.txt", list_operators(result))
-                run.write("quant_params.json", quant_params(result, self.enable_huffman_code))
+                run.write(
+                    "quant_params.json", quant_params(result, huffman=self.enable_huffman_code)
+                )
                 for key, module in _WRITERS.items():
                     if getattr(self, key):
                         _writer(module).write(written)
         except BaseException as error:
             run.record.pop("model", None)
-            if self.report and isinstance(error, UserError) and "cost" in run.record:
+            if self.report and written and isinstance(error, UserError):
                 _writer("report").write(written, failure=str(error))
             raise
         return {"result": result}
 
 
-def integer_model(run: Run, recipe: Recipe, layers: Layers) -> Model:
-    plan = recipe.plan(layers)
-    result = apply(plan)
-    full = recipe.propagation is Propagation.full
-    verify(result, recipe.scheme.target, "" if full else "Use propagate=full.")
-    run.record["layers"] = {op.layer: str(found) for op, found in plan.precisions.items()}
+def verified_result(
+    run: Run, source: Model, target: Target, solution: Solution, edits: tuple[Edit, ...]
+) -> Model:
+    """Apply the plan and then the edits, and hold the final model to the target's rules."""
+    result, advice = source, ""
+    if recipe := solution.recipe:
+        target, plan = recipe.scheme.target, recipe.plan(solution.layers)
+        result = apply(plan)
+        if recipe.ranges.observed and recipe.propagation is not Propagation.full:
+            advice = "Use propagate=full."
+        _describe(run, recipe, plan)
+    # A fault that a quantized operator has in the source is not this run's doing.
+    stored = () if recipe and recipe.ranges.observed else source.operators
+    inherited = {op.layer for op in stored if any(faults(op, target))}
+    if edits:
+        steps = (partial(edit.apply, target=target, note=run.note) for edit in edits)
+        result = target.export(rewritten(result, *steps))
+    verify((op for op in result.operators if op.layer not in inherited), target, advice)
+    return result
+
+
+def _describe(run: Run, recipe: Recipe, plan: Plan) -> None:
+    run.record["layers"] = {op.layer: str(mode) for op, mode in plan.modes.items()}
     if recipe.joined:
         names = some(recipe.joined, 4)
         run.note(f"{names} run wide: they join an output from parts of very different range.")
-    if left := floating(plan):
+    if not recipe.ranges.observed:
+        if not plan.weights:
+            run.note("The model has no float weights, so nothing was quantized.")
+    elif left := floating(plan):
         run.record["float_operators"] = list(map(repr, left))
         counts = [f"{count} {kind}" for kind, count in Counter(op.label for op in left).items()]
         listed = some(left if len(repr(left)) <= _LONGEST_LIST else counts)
         run.note(f"{len(left)} of the operators stay float32: {listed}.")
-    return result
 
 
-def scored(written: Written, path: Path) -> Score | None:
-    """Score the file as written: on LiteRT's own kernels if it is a LiteRT model."""
-    run, data = written.run, written.data
-    if data.scoring is None:
-        return None
-    scorer = Scorer(written.model, data.scoring)
+def judge(written: Written, path: Path) -> None:
+    """Score the file on its target's runtime, and hold it to the floor, the goal and the budget."""
+    run, samples, solution = written.run, written.data.scoring, written.solution
+    runtime, digest, score = written.target.runtime, written.comparison.key, None
+    if samples:
+        scorer = Scorer(written.model, samples)
 
-    def measure() -> Arrays:
-        return scorer.score(Session.of(read_model(path)), detailed=True).arrays()
+        def measure() -> Arrays:
+            return scorer.score(runtime.load(read_model(path)), detailed=True).arrays()
 
-    score = Score(**run.memo(measure, "score", written.digest, shared=True))
-    split = "held-back" if data.validation else "calibration"
-    run.record["error"] = {**scorer.summary(score), "split": split}
-    check_floor(written, scorer.parts, score)
-    return score
+        score = Score(**run.memo(measure, "score", digest, shared=True))
+        split = "held-back" if written.data.validation else "calibration"
+        run.record["error"] = {**scorer.summary(score), "split": split}
+        check_floor(written, scorer.parts, score)
 
+    def check() -> Arrays:  # Only a pass reaches the cache.
+        runtime.check(path, written.result, written.model, samples)
+        return {}
 
-def quant_params(model: Model, huffman: bool) -> str:
-    """One line for each operator."""
-    rows = (
-        json.dumps({"subgraph": index, "name": op.name, "code": op.label, **holder.to_json()})
-        for index, graph in enumerate(model.graphs)
-        for op in graph.operators
-        for holder in [QuantParamHolder.of(op, huffman=huffman)]
-    )
-    return '{"operators": [\n' + ",\n".join(rows) + "\n]}\n"
+    run.memo(check, "runtime", digest, shared=True)
+    if broken := solution.budget.broken(solution.budget.spent(written.result)):
+        raise UserError(
+            f"The model is over its budget: it takes {' and '.join(broken)}. "
+            "Raise the budget, or relax the error goal; solver=sensitivity searches within it."
+        )
+    if (limit := solution.limit) and score and limit.missed(score):
+        raise UserError(
+            f"{limit.goal} is not met: the model reaches {score.describe(limit.figure)}. "
+            "solver=sensitivity searches for one that does."
+        )

@@ -2,7 +2,6 @@
 
 import json
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -20,8 +19,8 @@ def write(written: Written) -> None:
     samples = written.data.scoring
     if samples is None:
         raise UserError("dump.visq compares the layers on samples. Set data.path.")
-    layers = layer_errors(written.reference, written.result, samples)
-    model = Path(written.run.record["source"]["path"]).name
+    layers = layer_errors(written.comparison.reference, written.result, samples)
+    model = written.source_path.name
     for metric in written.config.visq:
         figures = {
             layer.tensor.name: found

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from pipeline.config.data import DataConfig, DataFormat
 from pipeline.errors import UserError
+from pipeline.formats.datasets.dataset import note_unscaled, samples_of
 from pipeline.formats.datasets.inputs import Inputs
 from pipeline.formats.datasets.memory import open_noise
-from pipeline.formats.datasets.opening import Request, open_source
+from pipeline.formats.datasets.opening import Request, open_dataset
 from pipeline.formats.datasets.preprocessing import Preprocessing
-from pipeline.formats.datasets.source import note_unscaled, samples_of
 from pipeline.formats.samples import Data, Samples
 from pipeline.graph import Model
-from pipeline.run import Run
+from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 from stages.load.holdout import held_back
 
@@ -66,7 +66,7 @@ class LoadData(DataConfig, Stage):
         key, most = f"data.{prefix}path", None if prefix else self.count
         inputs = Inputs(model, run.note)
         if kind is DataFormat.random:
-            source = open_noise(inputs, most or RANDOM_SAMPLES, self.seed + bool(prefix))
+            dataset = open_noise(inputs, most or RANDOM_SAMPLES, self.seed + bool(prefix))
             run.note(
                 "The samples are random noise, so ranges and errors say nothing about real inputs. "
                 "Set data.path before you use this model."
@@ -74,16 +74,16 @@ class LoadData(DataConfig, Stage):
         else:
             table = table and Path(table).expanduser()
             request = Request(key, text, kind, Preprocessing.of(self), table, most)
-            source, kind = open_source(request, inputs)
+            dataset, kind = open_dataset(request, inputs)
             if table:
                 run.reads(f"data.{prefix}labels_file", table)
-        if source.files:
-            run.reads(key, Path(text).expanduser(), *source.files)
+        if dataset.files:
+            run.reads(key, Path(text).expanduser(), *dataset.files)
         else:
-            run.record["data"][f"{prefix}digest"] = source.digest
+            run.record["data"][f"{prefix}digest"] = dataset.digest
         run.record["data"][f"{prefix}format"] = kind.name
-        run.stage_key.parts.append([key, kind.name, source.digest])
-        samples = samples_of(source, inputs, most)
+        run.depends_on(key, kind.name, dataset.digest)
+        samples = samples_of(dataset, inputs, most)
         if kind is not DataFormat.images:  # Their scaling is spelled out in the config.
-            note_unscaled(source, inputs)
+            note_unscaled(dataset, inputs)
         return samples

@@ -10,13 +10,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from pipeline.cache import Arrays
+from pipeline.analysis.proxy_outputs import final_softmax
 from pipeline.engine.session import Session
-from pipeline.engine.steering import final_softmax
-from pipeline.engine.workers import each
 from pipeline.formats.samples import Sample, Samples
 from pipeline.graph import Model
-from pipeline.run import Run
+from pipeline.run.cache import Arrays
+from pipeline.run.context import Run
+from pipeline.util.workers import each
 
 # Among this many, a plain draw is even enough.
 _ENOUGH = 100

@@ -3,22 +3,22 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.config import LoadConfig
-from pipeline.formats.reader import read_model
-from pipeline.run import Run
+from pipeline.config import StageConfig
+from pipeline.formats.flatbuffer.reader import read_model
+from pipeline.rewrite.normalize import normalize
+from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
-from stages.load.normalize import normalize
 
 
 @dataclass
-class LoadModel(LoadConfig, Stage):
+class LoadModel(StageConfig, Stage):
     """`source` is the file as it is; `model` is its float form, which the stages work on."""
 
     makes = ("source", "model")
-    unkeyed = ("path",)
+    borrows = unkeyed = ("model.path",)
 
     def run(self, run: Run) -> Artifacts:
-        path = Path(self.path).expanduser()
+        path = Path(self.borrowed["model.path"]).expanduser()
         source = read_model(path)
         run.reads("model.path", path)
         run.record["source"] = {"path": str(path), "bytes": path.stat().st_size}

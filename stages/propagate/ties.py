@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from pipeline.config import PropagateConfig
 from pipeline.plan.recipe import Recipe
-from pipeline.run import Run
+from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 
 

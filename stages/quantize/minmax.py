@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pipeline.graph import Model
 from pipeline.plan.ranges import Ranges
 from pipeline.plan.recipe import Recipe
-from pipeline.plan.scheme import Scheme
-from pipeline.run import Run
+from pipeline.run.context import Run
 from pipeline.stage import Artifacts
 from pipeline.targets import Target
 from stages.quantize.chain import Chain
@@ -14,15 +13,14 @@ from stages.quantize.chain import Chain
 
 @dataclass
 class QuantizeWithMinMax(Chain):
-    """`finish` runs the algorithms of `quantize.then` on the integer model."""
-
+    borrows = ("solver.levels",)
     checks = ("model", "target")
     needs = ("model", "target", "ranges")
-    makes = ("recipe", "finish")
+    makes = ("recipe", "edits")
 
     def check(self, model: Model, target: Target) -> None:
-        self.check_steps(model, target)
+        self.check_algorithms(model, target)
 
     def run(self, run: Run, model: Model, target: Target, ranges: Ranges) -> Artifacts:
-        recipe = Recipe(model, Scheme.of(self, model, target), ranges)
-        return {"recipe": recipe, "finish": self.finish(run, target)}
+        self.declare(run)
+        return {"recipe": Recipe(model, self.scheme(model, target), ranges), "edits": self.edits}

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.engine.session import Session
-from pipeline.engine.workers import each
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Graph, Model, Tensor
 from pipeline.graph.builder import Builder
-from pipeline.progress import track
+from pipeline.util.progress import track
+from pipeline.util.workers import each
 
 # How much a channel's one record counts, against how far its samples usually reach.
 _RECORD = 0.4

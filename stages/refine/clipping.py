@@ -6,8 +6,8 @@ clipping removes the strongest features. Their ratio then weighs the histogram's
 
 import numpy as np
 
+from pipeline.analysis.proxy_outputs import with_proxy_outputs
 from pipeline.engine.probe import Change, Probe
-from pipeline.engine.steering import steering
 from pipeline.formats.samples import Samples
 from pipeline.graph import DType, Grid, Model, Range
 from pipeline.graph.operator import Activation
@@ -28,7 +28,7 @@ _MINOR, _MOST_ROOM = 0.15, 1.5
 
 
 def by_output(model: Model, groups: list[Group], samples: Samples) -> dict[Group, Range]:
-    probe = Probe(steering(model))
+    probe = Probe(with_proxy_outputs(model))
     rounding = {
         g: Change(dict.fromkeys(g.tensors, Grid.of(DType.int32, g.grid.scale))) for g in groups
     }

@@ -13,18 +13,17 @@ from itertools import compress
 import numpy as np
 
 from pipeline.formats.samples import Samples
-from pipeline.graph import Array, Operator, Tensor
+from pipeline.graph import Array, Granularity, Mode, Operator, Tensor
 from pipeline.graph.operator import Activation
 from pipeline.plan.recipe import Recipe
-from pipeline.run import Run
-from pipeline.targets import Granularity, Precision
-from pipeline.targets.rule import LAYERS
+from pipeline.rewrite.base import rewritten
+from pipeline.run.context import Run
 from stages.refine.channels import Channels, by_tensor, measure_channels, with_channels
 from stages.refine.gate_budget import affordable_gates
 from stages.refine.gates import wanting_gates, with_gates
 from stages.refine.importance import gains, squares
-from stages.refine.scaling import holding, scaled_layer
-from stages.refine.wires import FIXED, Wires
+from stages.refine.scale_groups import FIXED, ScaleGroups
+from stages.refine.scaling import holding, rescaled
 
 # A range is taken as this norm over the channels: smoother than the maximum, as clipping makes it.
 NORM = 5
@@ -61,16 +60,17 @@ def with_even_channels(run: Run, samples: Samples, recipe: Recipe, *, gates: boo
 
 
 def equalize(recipe: Recipe, channels: Channels) -> Recipe:
-    wires = Wires(recipe.model, set(channels.extremes), _rooms(recipe, channels))
-    if not wires.ids:
+    groups = ScaleGroups(recipe.model, set(channels.extremes), _rooms(recipe, channels))
+    if not groups.ids:
         return recipe
-    factors = _factors(_noises(wires, channels, recipe.scheme.default), wires.ceilings())
-    scales = wires.spread(factors)
-    changes = {op: [_absorbed(op, scales)] for op in wires.absorbing}
+    factors = _factors(_noises(groups, channels, recipe.scheme.default), groups.ceilings())
+    scales = groups.spread(factors)
+    changes = {op: [_absorbed(op, scales)] for op in groups.absorbing}
     grown = {tensor: channels.extremes[tensor] * scale for tensor, scale in scales.items()}
     spans = {tensor: (float(ends.min()), float(ends.max())) for tensor, ends in grown.items()}
     ranges = replace(recipe.ranges, observed={**recipe.ranges.observed, **spans})
-    return replace(recipe, model=recipe.model.replacing(changes), ranges=ranges)
+    model = rewritten(recipe.model, lambda model: model.replacing(changes))
+    return replace(recipe, model=model, ranges=ranges)
 
 
 def _rooms(recipe: Recipe, channels: Channels) -> dict[Tensor, Array]:
@@ -88,32 +88,32 @@ def _rooms(recipe: Recipe, channels: Channels) -> dict[Tensor, Array]:
     }
 
 
-def _noises(wires: Wires, channels: Channels, precision: Precision) -> list[_Noise]:
+def _noises(groups: ScaleGroups, channels: Channels, mode: Mode) -> list[_Noise]:
     sides = {tensor: channels.sides(tensor) for tensor in channels.extremes}
     sizes = {tensor: found.sum(0) for tensor, found in sides.items()}
-    gain = gains(wires.graph, sizes)
-    steps = 4.0**-precision.dtype.bits
-    noises = [_Noise(ids, sides[t], gain[t] * steps) for t, ids in wires.ids.items()]
-    by_channel = precision.granularity is Granularity.channel
-    for op in wires.absorbing:
-        if op.code not in LAYERS:
+    gain = gains(groups.graph, sizes)
+    steps = 4.0**-mode.activations.bits
+    noises = [_Noise(ids, sides[t], gain[t] * steps) for t, ids in groups.ids.items()]
+    by_channel = mode.granularity is Granularity.channel
+    for op in groups.absorbing:
+        if not op.layout:
             continue
-        source, result = op.sources[LAYERS[op.code].source], op.outputs[0]
+        source, result = op.data_input, op.outputs[0]
         if source not in sizes or result not in sizes:
             continue
         power = squares(op, len(sizes[source]))
         if power.shape[0] * power.shape[2] != len(sizes[source]):
             continue
         # Twice the root of a sum over the taps stands in for the range of a row.
-        inputs = 4 * np.square(sizes[source] / SPREAD) * 4.0**-precision.weights.bits
-        taps = op.sources[1].size / power.size
-        if source in wires.ids and not (by_channel and len(power) > 1):
+        inputs = 4 * np.square(sizes[source] / SPREAD) * 4.0**-mode.weights.bits
+        taps = op.weights.size / power.size
+        if source in groups.ids and not (by_channel and len(power) > 1):
             columns = (gain[result].reshape(len(power), 1, -1) @ power).reshape(1, -1)
-            noises.append(_Noise(wires.ids[source], np.sqrt(columns), inputs * taps**0.5 * 4, -1))
-        if result in wires.ids and not by_channel:
+            noises.append(_Noise(groups.ids[source], np.sqrt(columns), inputs * taps**0.5 * 4, -1))
+        if result in groups.ids and not by_channel:
             rows = np.sqrt(power.max(2)).reshape(1, -1)
             seen = np.repeat(inputs.reshape(len(power), -1).sum(1), power.shape[1])
-            noises.append(_Noise(wires.ids[result], rows, gain[result] * seen * taps**0.5))
+            noises.append(_Noise(groups.ids[result], rows, gain[result] * seen * taps**0.5))
     return noises
 
 
@@ -145,10 +145,10 @@ def _pulls(noise: _Noise, factors: Array) -> Array:
 
 def _absorbed(op: Operator, scales: dict[Tensor, Array]) -> Operator:
     result = scales.get(op.outputs[0])
-    if op.code in LAYERS:
-        source = scales.get(op.sources[LAYERS[op.code].source])
-        return op if source is None and result is None else scaled_layer(op, source, result)
+    if op.layout:
+        source = scales.get(op.data_input)
+        return op if source is None and result is None else rescaled(op, source, result)
     if result is None:
         return op
-    index = int(op.sources[1].is_constant)
-    return op.with_inputs({index: holding(op.sources[index], op.sources[index].values * result)})
+    index = int(op.operands[1].is_constant)
+    return op.with_inputs({index: holding(op.operands[index], op.operands[index].values * result)})

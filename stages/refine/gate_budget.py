@@ -5,13 +5,12 @@ from operator import or_
 
 import numpy as np
 
+from pipeline.analysis.proxy_outputs import with_proxy_outputs
 from pipeline.engine.probe import Change, Probe
-from pipeline.engine.steering import steering
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Operator
-from pipeline.plan.arithmetic import activation_grid
+from pipeline.graph.arithmetic import activation_grid
 from pipeline.plan.recipe import Recipe
-from pipeline.targets.rule import LAYERS
 
 # The gates may add this share to the file, and a tiny model may still have a few.
 _MOST_GROWTH, _LEAST_ROOM = 0.08, 4096
@@ -28,8 +27,8 @@ def _overhead(op: Operator) -> int:
 def affordable_gates(recipe: Recipe, operators: list[Operator], samples: Samples) -> Array:
     """Whether each of the operators gets its gate."""
     bits = recipe.scheme.default.weights.bits
-    layers = (op for op in recipe.model.operators if op.code in LAYERS)
-    size = sum(op.sources[1].size * bits / 8 + _overhead(op) for op in layers)
+    layers = (op for op in recipe.model.operators if op.layout)
+    size = sum(op.weights.size * bits / 8 + _overhead(op) for op in layers)
     room, prices = max(_MOST_GROWTH * size, _LEAST_ROOM), np.array(list(map(_overhead, operators)))
     chosen = np.full(len(operators), prices.sum() <= room)
     if not chosen.all():
@@ -41,13 +40,13 @@ def affordable_gates(recipe: Recipe, operators: list[Operator], samples: Samples
 
 def _noises(recipe: Recipe, operators: list[Operator], samples: Samples) -> Array:
     """From rounding the large tensors around each operator; in a big graph, several at once."""
-    graph, dtype = recipe.model.main, recipe.scheme.default.dtype
-    spans, changes = recipe.limits(dtype).spans, []
+    graph, dtype = recipe.model.main, recipe.scheme.default.activations
+    spans, changes = recipe.clamped(dtype).spans, []
     for op in operators:
         last = graph.consumers[op.outputs[0]][0] if op.code == "LOGISTIC" else op
-        tensors = max(op.sources, key=lambda tensor: tensor.size), last.outputs[0]
+        tensors = max(op.operands, key=lambda tensor: tensor.size), last.outputs[0]
         changes.append(Change({t: activation_grid(spans[t], dtype) for t in tensors}))
-    probe = Probe(steering(recipe.model))
+    probe = Probe(with_proxy_outputs(recipe.model))
     probe.load(samples.spread(_SAMPLES))
     size = int(probe.work(changes, _SAMPLES) // _WORK) + 1
     trials = [reduce(or_, changes[at : at + size]) for at in range(0, len(changes), size)]

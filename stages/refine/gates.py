@@ -12,13 +12,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pipeline.graph import Graph, Operator, Range, Tensor, constant
+from pipeline.analysis.weights import sole_users
+from pipeline.graph import Granularity, Graph, Operator, Range, Tensor, constant
 from pipeline.graph.builder import Builder
+from pipeline.graph.match import Matcher, matches, require
 from pipeline.graph.operator import Activation
 from pipeline.plan.recipe import Recipe
-from pipeline.targets import Granularity
+from pipeline.rewrite.base import rewritten
 from stages.refine.channels import Channels
-from stages.refine.scaling import private, scaled_layer
+from stages.refine.scaling import rescaled
 
 # A gate is worth its operator where the median channel uses less than this share of the range.
 CROWDED = 0.4
@@ -36,21 +38,21 @@ class _Gates:
     changes: dict[Operator, list[Operator]] = field(default_factory=dict)
 
     def hard_swish(self, op: Operator) -> None:
-        source, b = op.sources[0], Builder(op.layer)
+        source, b = op.operands[0], Builder(op.layer)
         gate = _depthwise(b, source, 6, 3, Activation.RELU6)
         b.map("MUL", source, gate, into=op.outputs[0])
         maker = self.graph.producer[source]
         self.changes[op] = b.operators
-        self.changes[maker] = [scaled_layer(maker, None, np.full(source.shape[-1], 1 / 6))]
+        self.changes[maker] = [rescaled(maker, None, np.full(source.shape[-1], 1 / 6))]
         self.shut(op, 1 / 6)
         self.spans[gate] = 0.0, 6.0
 
     def silu(self, op: Operator) -> None:
         self.shut(op, 1)
-        self.before(op, op.sources[0])
+        self.before(op, op.operands[0])
 
     def excitation(self, op: Operator) -> None:
-        factors = min(op.sources, key=lambda tensor: tensor.size)
+        factors = min(op.operands, key=lambda tensor: tensor.size)
         copy = self.before(op, factors)
         for table in (self.channels.extremes, self.channels.usual):
             table[copy] = table[factors]
@@ -65,7 +67,7 @@ class _Gates:
 
     def shut(self, op: Operator, factor: float) -> None:
         """The gate's input needs no range below where it shuts, and is scaled by `factor`."""
-        source, extremes, usual = op.sources[0], self.channels.extremes, self.channels.usual
+        source, extremes, usual = op.operands[0], self.channels.extremes, self.channels.usual
         extremes[source] = np.maximum(extremes[source], _SHUT[op.code]) * factor
         usual[source] = np.minimum(usual[source] * factor, np.abs(extremes[source]))
         self.spans[source] = float(extremes[source].min()), float(extremes[source].max())
@@ -75,13 +77,17 @@ def wanting_gates(recipe: Recipe, channels: Channels) -> list[Operator]:
     """The operators that stand in the way of evening out a crowded tensor."""
     if recipe.scheme.default.granularity is Granularity.layer:
         return []  # The gates' weights would not be exact.
-    graph, own, found = recipe.model.main, private(recipe.model), []
-    for op in graph.operators:
-        if uneven := _uneven_result(graph, op, channels, own) or _excitation(graph, op, channels):
-            sizes = channels.sides(uneven).sum(0)
-            if np.quantile(sizes, 0.1 if op.code == "MUL" else 0.5) < CROWDED * sizes.max():
-                found.append(op)
-    return found
+    own = sole_users(recipe.model)
+
+    def crowded(match: Matcher, op: Operator) -> Operator:
+        excites = op.code == "MUL"
+        uneven = _excitation(match, op) if excites else _gated_result(match, op, own)
+        require(all(tensor in channels.usual for tensor in (uneven, *op.operands)))
+        sizes = channels.sides(uneven).sum(0)
+        require(np.quantile(sizes, 0.1 if excites else 0.5) < CROWDED * sizes.max())
+        return op
+
+    return list(matches(recipe.model.main, crowded))
 
 
 def with_gates(
@@ -93,37 +99,26 @@ def with_gates(
     for op in operators:
         opening[op.code](op)
     ranges = replace(recipe.ranges, observed=gates.spans)
-    return replace(recipe, model=recipe.model.replacing(gates.changes), ranges=ranges), copied
+    model = rewritten(recipe.model, lambda model: model.replacing(gates.changes))
+    return replace(recipe, model=model, ranges=ranges), copied
 
 
-def is_gate(op: Operator) -> bool:
-    """A depthwise operator that scales each channel alone. Its one weight is stored exactly."""
-    return op.code == "DEPTHWISE_CONV_2D" and op.sources[1].shape[1:3] == (1, 1)
+def _gated_result(match: Matcher, op: Operator, own: set[Operator]) -> Tensor:
+    """The output of the HARD_SWISH or SiLU that this operator is, or starts, after one of `own`."""
+    require(op.code in _SHUT)
+    x, graph = op.operands[0], match.graph
+    require(match.producer(x) in own and match.producer(x).activation is Activation.NONE)
+    last = op if op.code == "HARD_SWISH" else match.sole_reader(op.outputs[0], "MUL")
+    require(set(graph.consumers[x]) == {op, last} and len(x.shape) == 4 and x not in graph.outputs)
+    return last.outputs[0]
 
 
-def _uneven_result(
-    graph: Graph, op: Operator, channels: Channels, own: set[Operator]
-) -> Tensor | None:
-    """The output of the HARD_SWISH or SiLU that this operator is, or starts, after a layer."""
-    if op.code not in _SHUT or (source := op.sources[0]) not in channels.usual:
-        return None
-    maker, readers = graph.producer[source], set(graph.consumers[source])
-    if maker not in own or maker.activation is not Activation.NONE:
-        return None
-    last = op if op.code == "HARD_SWISH" else graph.sole_consumer(op.outputs[0])
-    if last is None or readers != {op, last} or last.code not in ("HARD_SWISH", "MUL"):
-        return None
-    usable = len(source.shape) == 4 and source not in graph.outputs
-    return last.outputs[0] if usable and last.outputs[0] in channels.usual else None
-
-
-def _excitation(graph: Graph, op: Operator, channels: Channels) -> Tensor | None:
+def _excitation(match: Matcher, op: Operator) -> Tensor:
     """The factors of a squeeze-and-excite MUL."""
-    if op.code != "MUL" or not all(t in channels.usual and len(t.shape) == 4 for t in op.sources):
-        return None
-    small, large = sorted(op.sources, key=lambda tensor: tensor.size)
-    is_excitation = small.shape[1:3] == (1, 1) and small.size < large.size
-    return small if is_excitation and graph.sole_consumer(small) else None
+    small, large = sorted(op.operands, key=lambda tensor: tensor.size)
+    require(len(small.shape) == len(large.shape) == 4 and small.shape[1:3] == (1, 1))
+    require(small.size < large.size and match.sole_reader(small))
+    return small
 
 
 def _depthwise(b: Builder, source: Tensor, factor: float, offset: float, act: Activation) -> Tensor:

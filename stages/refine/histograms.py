@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipeline.engine.session import Session
-from pipeline.engine.workers import each
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Model, Range
 from pipeline.plan.groups import Group
-from pipeline.progress import track
+from pipeline.util.progress import track
+from pipeline.util.workers import each
 
 # Four to a step of an 8-bit grid.
 BINS = 1024
@@ -98,7 +98,7 @@ def histograms(model: Model, samples: Samples, groups: Sequence[Group]) -> list[
     if not groups:
         return []
     samples = samples.spread(_MOST_SAMPLES)
-    watched = [group.sources(model.main) for group in groups]
+    watched = [group.entries(model.main) for group in groups]
     spans = [group.grid.span for group in groups]
     outputs = tuple(tensor for tensors in watched for tensor in tensors)
     session = Session.simulating(model, replace(model.main, outputs=outputs))

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from pipeline.graph import Array, Graph, Operator, Tensor
-from pipeline.targets.rule import LAYERS
 
 # A gate saturates, so noise in it counts for less than noise in what it scales.
 _GATE = 0.1
@@ -17,7 +16,7 @@ _GATE = 0.1
 
 def squares(op: Operator, channels: int) -> Array:
     """A layer's squared weights, summed over the taps: [group, output, input]."""
-    values = op.sources[1].values
+    values = op.operands[1].values
     rows = values.reshape(len(values), -1, values.shape[-1])
     found: Array = np.einsum("oti,oti->oi", rows, rows)
     if op.code == "DEPTHWISE_CONV_2D":
@@ -35,7 +34,7 @@ def gains(graph: Graph, sizes: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
                 found[result] = found.get(result, 0) + np.full(len(sizes[result]), even)
         if not op.outputs or op.outputs[0] not in found:
             continue
-        for source in dict.fromkeys(op.sources):
+        for source in dict.fromkeys(op.operands):
             if source in sizes:
                 passed = _passed(op, source, found[op.outputs[0]], sizes)
                 found[source] = found.get(source, 0) + passed
@@ -46,15 +45,15 @@ def _passed(op: Operator, source: Tensor, gain: Array, sizes: Mapping[Tensor, Ar
     result, size = op.outputs[0], sizes[source]
     total = float(gain @ np.square(sizes[result]))
     passed = np.ones(len(size))
-    if op.code in LAYERS and op.sources[1].is_constant:
+    if op.layout and op.operands[1].is_constant:
         power = squares(op, len(size))
         if power.shape[0] * power.shape[2] == len(size):
             passed = (gain.reshape(len(power), 1, -1) @ power).reshape(-1)
     elif op.code == "MUL" and len(gain) == len(size):
         share = _GATE if source.size < result.size else 1
         return gain * (share * np.square(sizes[result] / (size + 1e-30)))
-    elif op.code == "PAD" and op.sources[1].is_constant:
-        return gain[op.sources[1].values[-1, 0] :][: len(size)]
+    elif op.code == "PAD" and op.operands[1].is_constant:
+        return gain[op.operands[1].values[-1, 0] :][: len(size)]
     elif len(gain) == len(size):
         pooled = op.code in ("MEAN", "AVERAGE_POOL_2D")  # Part of the noise averages out.
         return gain * (result.size / source.size) ** 0.5 if pooled else gain

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.cache import Arrays
+from pipeline.analysis.proxy_outputs import final_softmax
 from pipeline.engine.session import Session
-from pipeline.engine.steering import final_softmax
-from pipeline.engine.workers import each
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array
 from pipeline.plan.recipe import Recipe
-from pipeline.run import Run
+from pipeline.run.cache import Arrays
+from pipeline.run.context import Run
+from pipeline.util.workers import each
 
 # At a gap of 6 a class has under an 8-bit step of probability; the rest is for new samples.
 GAP = 9
@@ -24,13 +24,13 @@ GAP = 9
 def with_logit_ranges(run: Run, samples: Samples, recipe: Recipe) -> Recipe:
     graph, default = recipe.model.main, recipe.scheme.default
     betas = {
-        op.sources[0]: op.option("beta", 0)
+        op.operands[0]: op.option("beta", 0)
         for op in (final_softmax(graph, output) for output in graph.outputs)
-        if op and graph.sole_consumer(op.sources[0]) and op.sources[0].shape[-1] > 1
-        if op.sources[0].size and (op.sources[0].shape_signature or (1,))[-1] > 0
-        if op.option("beta", 0) > 0 and op.sources[0] not in recipe.ranges.unbounded
+        if op and graph.sole_consumer(op.operands[0]) and op.operands[0].shape[-1] > 1
+        if op.operands[0].size and (op.operands[0].shape_signature or (1,))[-1] > 0
+        if op.option("beta", 0) > 0 and op.operands[0] not in recipe.ranges.unbounded
     }
-    if not betas or default.dtype.bits > 8:
+    if not betas or default.activations.bits > 8:
         return recipe
 
     def measure() -> Arrays:

@@ -1,25 +1,28 @@
 """The refine stage: each step stays only if it does not raise the error on held-back samples."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from threadpoolctl import threadpool_limits
 
+from pipeline.analysis.liveness import divisible
 from pipeline.config import RangeRule, RefineConfig
 from pipeline.errors import UserError, some
 from pipeline.formats.samples import Data, Samples
-from pipeline.graph.liveness import divisible
-from pipeline.plan.recipe import Recipe
-from pipeline.run import Run
+from pipeline.graph import Granularity
+from pipeline.plan.recipe import Recipe, Rounding
+from pipeline.rewrite.base import rewritten
+from pipeline.rewrite.fusion import fuse_activations, global_pools_to_means
+from pipeline.rounding.calibrated import weighted_operators
+from pipeline.rounding.recipes import calibrated, with_calibrated_weights, with_results
+from pipeline.run.cache import Arrays
+from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
-from pipeline.targets import Granularity
+from stages.refine.acceptance import Acceptance, Noise
 from stages.refine.equalize import with_even_channels
-from stages.refine.fits import Fits, Fitter
-from stages.refine.fitting import Method, layers_of
-from stages.refine.fusion import fuse
-from stages.refine.judge import Judge, Noise
 from stages.refine.logits import with_logit_ranges
-from stages.refine.ranges import with_ranges
+from stages.refine.range_rules import with_ranges
 from stages.refine.widening import with_wide_outputs, with_wide_variances
 
 # Fewer samples say too little of each channel's range, and of the tails.
@@ -41,66 +44,93 @@ class Refine(RefineConfig, Stage):
         if data.calibration is None or data.scoring is None or _needs_its_pins(run, recipe):
             return {"recipe": recipe}
         with threadpool_limits(1):  # How BLAS splits a sum among threads can change its last bits.
-            judge = Judge(run, recipe, data.scoring)
-            refined = self._operators(judge, recipe)
-            refined = self._activations(run, judge, refined, data.calibration)
-            refined = self._weights(run, judge, refined, data.calibration)
-            refined = judge.step("all", Noise.both, recipe, lambda _: refined)
-        _report(run, judge, recipe, refined)
-        return {"recipe": refined}
+            acceptance = Acceptance(run, recipe, data.scoring)
+            refined = self._operators(acceptance, recipe)
+            refined = self._activations(run, acceptance, refined, data.calibration)
+            refined = self._weights(run, acceptance, refined, data.calibration)
+            refined = acceptance.step("all", Noise.both, recipe, lambda _: refined)
+        _report(run, acceptance, recipe, refined)
+        pinned, samples = refined.pins.values(), data.calibration
+        refined = with_calibrated_weights(run.memo, refined, samples, pinned)
+        return {"recipe": replace(refined, refined=True)}
 
     @property
     def _noise(self) -> Noise:
         """What remains in the end: compensated rounding takes away most of the weights' noise."""
         return Noise.activations if self.rounding else Noise.both
 
-    def _operators(self, judge: Judge, recipe: Recipe) -> Recipe:
+    def _operators(self, acceptance: Acceptance, recipe: Recipe) -> Recipe:
         if self.wide_tensors:
-            step = partial(judge.step, costly=True)
+            step = partial(acceptance.step, costly=True)
             recipe = step("wide_variances", Noise.activations, recipe, with_wide_variances)
             recipe = step("wide_outputs", Noise.outputs, recipe, with_wide_outputs)
-        return judge.step("fuse", self._noise, recipe, fuse) if self.fuse else recipe
+        return acceptance.step("fuse", self._noise, recipe, _fused) if self.fuse else recipe
 
-    def _activations(self, run: Run, judge: Judge, recipe: Recipe, samples: Samples) -> Recipe:
+    def _activations(
+        self, run: Run, acceptance: Acceptance, recipe: Recipe, samples: Samples
+    ) -> Recipe:
         if len(samples) < FEWEST_SAMPLES:
             return recipe
         default = recipe.scheme.default
         if self.equalize:
-            recipe = self._equalized(run, judge, recipe, samples)
-        if self.ranges is not RangeRule.calibrated and default.dtype.bits == 8:
+            recipe = self._equalized(run, acceptance, recipe, samples)
+        if self.ranges is not RangeRule.calibrated and default.activations.bits == 8:
             step = partial(with_ranges, run, samples, self)
-            recipe = judge.step("ranges", self._noise, recipe, step)
+            recipe = acceptance.step("ranges", self._noise, recipe, step)
             if self.ranges is RangeRule.output:
                 step = partial(with_logit_ranges, run, samples)
-                recipe = judge.step("logit_ranges", Noise.outputs, recipe, step)
+                recipe = acceptance.step("logit_ranges", Noise.outputs, recipe, step)
         return recipe
 
-    def _equalized(self, run: Run, judge: Judge, recipe: Recipe, samples: Samples) -> Recipe:
+    def _equalized(
+        self, run: Run, acceptance: Acceptance, recipe: Recipe, samples: Samples
+    ) -> Recipe:
         step = partial(with_even_channels, run, samples, gates=self.gates)
         if recipe.scheme.default.granularity is Granularity.channel:
-            return judge.step("equalize", self._noise, recipe, step, costly=True)
+            return acceptance.step("equalize", self._noise, recipe, step, costly=True)
 
         # Where a layer has one scale, equalization changes how well its weights can be rounded.
-        def fitted(recipe: Recipe, label: str) -> Recipe:
-            fits = self._fits(run, recipe, samples, label)
-            fitter = Fitter(fits, self.rounding, self.bias_correction) if fits else None
-            return replace(recipe, fitter=fitter)
+        def rounded(recipe: Recipe, label: str) -> Recipe:
+            def memo(compute: Callable[[], Arrays], *parts: object) -> Arrays:
+                return run.memo(compute, label, *parts)
 
-        return judge.step("equalize", Noise.both, recipe, step, costly=True, finish=fitted)
+            modes = [recipe.scheme.default] if _has_weights_to_round(recipe) else []
+            return with_calibrated_weights(
+                memo, replace(recipe, rounding=self._method), samples, modes
+            )
 
-    def _fits(self, run: Run, recipe: Recipe, samples: Samples, label: str) -> Fits | None:
-        method = Method(self.rounding, self.bias_correction)
-        if not layers_of(recipe.model) or not divisible(recipe.model.main):
-            return None
-        return Fits(run, recipe, samples, method, self.seed, label)
+        return acceptance.step("equalize", Noise.both, recipe, step, costly=True, finish=rounded)
 
-    def _weights(self, run: Run, judge: Judge, recipe: Recipe, samples: Samples) -> Recipe:
-        fits = self._fits(run, recipe, samples, "final")
-        for name, rounding in (("bias_correction", False), ("rounding", True)):
-            if fits and getattr(self, name):
-                fitter = Fitter(fits, rounding, self.bias_correction)
-                recipe = judge.step(name, Noise.weights, recipe, partial(replace, fitter=fitter))
+    @property
+    def _method(self) -> Rounding:
+        return Rounding(self.rounding, self.bias_correction, self.seed)
+
+    def _weights(
+        self, run: Run, acceptance: Acceptance, recipe: Recipe, samples: Samples
+    ) -> Recipe:
+        if not (self.rounding or self.bias_correction) or not _has_weights_to_round(recipe):
+            return recipe
+        plain, mode, results = recipe, recipe.scheme.default, []
+        if mode.weights.bits <= 8:
+            results = calibrated(run.memo, replace(plain, rounding=self._method), samples, mode)
+        for name, compensate in (("bias_correction", False), ("rounding", True)):
+            if getattr(self, name):
+                method = replace(self._method, compensate=compensate)
+                after = with_results(replace(plain, rounding=method), mode, results)
+                recipe = acceptance.step(name, Noise.weights, recipe, lambda _, x=after: x)  # type: ignore[misc]
         return recipe
+
+
+def _fused(recipe: Recipe) -> Recipe:
+    kernels, narrow = recipe.scheme.target.kernels, recipe.scheme.target.levels[8]
+    pool, mean = (kernels.get(code, {}).get(narrow) for code in ("AVERAGE_POOL_2D", "MEAN"))
+    pools = [global_pools_to_means] if pool and pool.strict and mean else []
+    model = rewritten(recipe.model, fuse_activations, *pools)
+    return recipe if model is recipe.model else replace(recipe, model=model)
+
+
+def _has_weights_to_round(recipe: Recipe) -> bool:
+    return bool(weighted_operators(recipe.model)) and divisible(recipe.model.main)
 
 
 def _needs_its_pins(run: Run, recipe: Recipe) -> bool:
@@ -114,11 +144,15 @@ def _needs_its_pins(run: Run, recipe: Recipe) -> bool:
     return False
 
 
-def _report(run: Run, judge: Judge, before: Recipe, after: Recipe) -> None:
+def _report(run: Run, acceptance: Acceptance, before: Recipe, after: Recipe) -> None:
     known = set(before.model.activations)
     added = sum(tensor not in known for tensor in after.model.activations)
     wide = list(dict.fromkeys(x.layer for x in after.model.operators if x.layer in after.widened))
-    run.record["refine"] = {"steps": judge.steps, "added_operators": added, "wide_layers": wide}
+    run.record["refine"] = {
+        "steps": acceptance.steps,
+        "added_operators": added,
+        "wide_layers": wide,
+    }
     if added:
         run.note(
             f"Equalization added {added} 1x1 depthwise operator(s), named */gate; "

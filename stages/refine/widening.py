@@ -8,11 +8,9 @@ In a variance: squaring doubles the bits that a range needs, so nearly every squ
 
 from dataclasses import replace
 
-from pipeline.graph import DType, Graph, Operator, Tensor
-from pipeline.plan.levels import at_level
+from pipeline.graph import FLOAT, DType, Graph, Operator, Tensor
 from pipeline.plan.ranges import HEADROOM
 from pipeline.plan.recipe import Recipe
-from pipeline.targets import FLOAT
 
 # The wide operators together may make this share of the activations, so the model stays 8-bit
 # in its memory traffic.
@@ -21,12 +19,12 @@ _TAILS = ("SOFTMAX", "LOGISTIC", "CONCATENATION")
 _AFTER_SQUARES = ("MEAN", "SUM", "ADD", "RSQRT", "SQRT")
 
 
-def after_the_layers(graph: Graph) -> set[Tensor]:
+def after_the_last_macs(graph: Graph) -> set[Tensor]:
     """The activations from which no path leads to a multiply-accumulate."""
     found = set(graph.activations)
     for op in reversed(graph.operators):
         if op.macs or not found.issuperset(op.outputs):
-            found.difference_update(op.sources)
+            found.difference_update(op.operands)
     return found
 
 
@@ -35,10 +33,10 @@ def with_wide_outputs(recipe: Recipe) -> Recipe:
     borders = zip(graph.outputs, recipe.scheme.output_types, strict=True)
     if any(tensor.is_float and dtype.bits == 8 for tensor, dtype in borders):
         return recipe
-    last, tails = after_the_layers(graph), []
+    last, tails = after_the_last_macs(graph), []
     made: set[Tensor] = set()
     for op in graph.operators:
-        if (op.code in _TAILS and last.issuperset(op.outputs)) or not made.isdisjoint(op.sources):
+        if (op.code in _TAILS and last.issuperset(op.outputs)) or not made.isdisjoint(op.operands):
             tails.append(op)
             made.update(op.outputs)
     return _widened(recipe, tails, floats=False)
@@ -47,7 +45,7 @@ def with_wide_outputs(recipe: Recipe) -> Recipe:
 def with_wide_variances(recipe: Recipe) -> Recipe:
     graph, found = recipe.model.main, []
     for op in graph.operators:
-        is_product = op.code == "MUL" and op.sources[0] is op.sources[1]
+        is_product = op.code == "MUL" and op.operands[0] is op.operands[1]
         if is_product or op.code in ("SQUARE", "SQUARED_DIFFERENCE"):
             chain = [op]
             while (reader := graph.sole_consumer(chain[-1].outputs[0])) and (
@@ -77,10 +75,10 @@ def _beyond_16_bits(recipe: Recipe, square: Operator, reduction: Operator) -> bo
 def _widened(recipe: Recipe, operators: list[Operator], *, floats: bool) -> Recipe:
     """`floats` allows the operators that have no 16-bit kernel."""
     scheme, graph = recipe.scheme, recipe.model.main
-    if 16 not in scheme.levels or scheme.default.dtype.bits > 8:
+    if 16 not in scheme.levels or scheme.default.activations.bits > 8:
         return recipe
-    wide = at_level(16, scheme.default, scheme.target)
-    added = {op.layer: wide for op in operators if floats or recipe.nearest(op, wide) is not FLOAT}
+    wide = scheme.levels[16]
+    added = {op.layer: wide for op in operators if floats or recipe.resolve(op, wide) != FLOAT}
     layers = {**recipe.widened, **added}
     elements = sum(t.size for t, op in graph.producer.items() if op.layer in layers)
     if not added or elements > MOST_SHARE * sum(tensor.size for tensor in graph.producer):

@@ -1,7 +1,5 @@
 """circle-mpqsolver's search: one cut in depth, with 16 bits on one side of it."""
 
-import json
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,14 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.cache import Arrays
 from pipeline.config import Side
 from pipeline.engine.layer_errors import layer_errors
 from pipeline.engine.probe import work_of
 from pipeline.errors import UserError
-from pipeline.graph import Graph, Operator
+from pipeline.formats.one.visq import read_visq
+from pipeline.graph import Graph, Mode, Operator
 from pipeline.plan.recipe import Layers
-from pipeline.targets import Precision, Target
+from pipeline.run.cache import Arrays
+from pipeline.targets import Target
 from stages.solve.goal import ErrorRatio, Goal
 from stages.solve.search import Search
 from stages.solve.solver import Solver
@@ -35,27 +34,10 @@ def depths(graph: Graph) -> tuple[dict[Operator, int], int]:
     tensors = dict.fromkeys(graph.inputs, 0)
     found = {}
     for op in graph.operators:
-        if reached := [tensors[tensor] for tensor in op.sources if tensor in tensors]:
+        if reached := [tensors[tensor] for tensor in op.operands if tensor in tensors]:
             found[op] = max(reached) + 1
             tensors |= dict.fromkeys(op.outputs, found[op] + (len(op.outputs) > 1))
     return found, max(tensors.get(tensor, 0) for tensor in graph.outputs) + 1
-
-
-def read_visq(path: Path) -> dict[str, float]:
-    """The error of each tensor in a file of visq or `dump.visq`."""
-    try:
-        errors = {name: float(e) for name, e in json.loads(path.read_bytes())["error"][0].items()}
-    except OSError as error:
-        raise UserError(f"Cannot read solver.visq_file {path}: {error.strerror}.") from error
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(
-            f"solver.visq_file {path} is no visq file ({error}). It must hold "
-            '{"error": [{"<tensor>": <number>, ...}]}, as dump.visq=[TAE] writes.'
-        ) from error
-    for name, value in errors.items():
-        if not 0 <= value < math.inf:
-            raise UserError(f"solver.visq_file {path} gives {name!r} the error {value}.")
-    return errors
 
 
 @dataclass
@@ -82,7 +64,7 @@ class Bisection(Solver):
         search.begin()
         low, high = search.narrow, search.wide
         if self.max_bytes is not None and search.over_budget(search.uniform(low)):
-            low, high = next(iter(search.levels.values())), low
+            low, high = search.smallest, low
         narrow, wide = search.uniform(low), search.uniform(high)
         search.require_room(narrow)
         if search.goal:
@@ -103,7 +85,7 @@ class Bisection(Solver):
         self,
         search: Search,
         narrow: Layers,
-        wide: Precision,
+        wide: Mode,
         passes: Callable[[Layers], bool],
         *,
         widest: bool,
@@ -132,7 +114,7 @@ class Bisection(Solver):
             low, high = (low, cut) if fewer == front else (cut, high)
         # The error need not fall with each further layer, so a failed cut may hide a better one.
         failed = [cut for cut, layers in tried.items() if layers is None]
-        cheap = work_of(model.operators, len(search.bench.scorer.samples)) < _SECOND_LOOK_WORK
+        cheap = work_of(model.operators, len(search.calibration.scorer.samples)) < _SECOND_LOOK_WORK
         if failed and cheap and not widest:
             cut = min(failed) - 1 if front else max(failed) + 1
             if 0 < cut < deepest and cut not in tried:
@@ -156,12 +138,12 @@ class Bisection(Solver):
     def errors_by_name(self, search: Search) -> dict[str, float]:
         def measure() -> Arrays:
             quantized = search.build(search.uniform(search.narrow))
-            samples = search.bench.scorer.samples.spread(SIDE_SAMPLES)
+            samples = search.calibration.scorer.samples.spread(SIDE_SAMPLES)
             found = layer_errors(search.recipe.model, quantized, samples)
             return {
                 "names": np.array([error.tensor.name for error in found], str),
                 "errors": np.array([error.tae.mean() for error in found]),
             }
 
-        kept = search.run.memo(measure, "layer totals", shared=True)
+        kept = search.memo(measure, "layer totals")
         return dict(zip(kept["names"].tolist(), kept["errors"].tolist(), strict=True))

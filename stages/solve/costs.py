@@ -9,10 +9,9 @@ from typing import Any
 import yaml
 
 from pipeline.errors import UserError, suggestion
-from pipeline.formats.schema import schema_of
-from pipeline.graph import Format, Operator, Tensor
-from pipeline.plan.levels import level_named, level_of
-from pipeline.targets import Precision
+from pipeline.formats.flatbuffer.schema import schema_of
+from pipeline.graph import Format, Mode, Operator, Tensor
+from pipeline.graph.mode import Level, level_named
 
 # Of one multiply-accumulate, by the width of the activations.
 _MAC = {8: 1.0, 16: 4.0, 32: 8.0}
@@ -20,28 +19,28 @@ _MAC = {8: 1.0, 16: 4.0, 32: 8.0}
 _BYTE = 1.0
 _BIAS_BITS = {8: 32, 16: 64, 32: 32}
 # For a level that a table leaves out: the level that stands in for it, and a factor.
-_STAND_INS = {4: (8, 1.0), 32: (16, 2.0)}
+_STAND_INS: dict[Level, tuple[Level, float]] = {4: (8, 1.0), 32: (16, 2.0)}
 DEFAULT_ROW, CONVERSION_ROW = "DEFAULT", "QUANTIZE"
 
 
-def constant_bytes(op: Operator, precision: Precision) -> int:
+def stored_size(op: Operator, mode: Mode) -> int:
     """What an operator's float constants take in a precision."""
-    constants = [tensor.size for tensor in op.sources if tensor.is_constant and tensor.is_float]
-    weights = op.sources[1].size if op.macs and op.sources[1].is_constant else 0
+    constants = [tensor.size for tensor in op.operands if tensor.is_constant and tensor.is_float]
+    weights = op.operands[1].size if op.macs and op.operands[1].is_constant else 0
     rest = sum(constants) - weights
     # The rest of a layer is its bias, which has the accumulator's width.
-    width = _BIAS_BITS[precision.dtype.bits] if weights else precision.dtype.bits
-    return (weights * precision.weights.bits + rest * width) // 8
+    width = _BIAS_BITS[mode.activations.bits] if weights else mode.activations.bits
+    return (weights * mode.weights.bits + rest * width) // 8
 
 
 @dataclass(frozen=True)
 class Costs:
     """The built-in model: arithmetic by width, plus the bytes that an operator moves."""
 
-    def operator(self, op: Operator, precision: Precision) -> float:
-        moved = sum(t.size for t in (*op.sources, *op.outputs) if t.is_float and not t.is_constant)
-        traffic = moved * precision.dtype.bits / 8 + constant_bytes(op, precision)
-        return op.macs * _MAC[precision.dtype.bits] + _BYTE * traffic
+    def operator(self, op: Operator, mode: Mode) -> float:
+        moved = sum(t.size for t in (*op.operands, *op.outputs) if t.is_float and not t.is_constant)
+        traffic = moved * mode.activations.bits / 8 + stored_size(op, mode)
+        return op.macs * _MAC[mode.activations.bits] + _BYTE * traffic
 
     def conversion(self, tensor: Tensor) -> float:
         return 3 * _BYTE * tensor.size
@@ -52,7 +51,7 @@ class MeasuredCosts(Costs):
     """By operator type and level, the cost of a multiply-accumulate, or else an output element."""
 
     path: Path = field(repr=False)
-    rows: Mapping[str, Mapping[int, float]]
+    rows: Mapping[str, Mapping[Level, float]]
 
     @staticmethod
     def read(path: Path) -> "MeasuredCosts":
@@ -71,12 +70,14 @@ class MeasuredCosts(Costs):
                 f"{path} must map operator types to their costs by level, such as "
                 f"'CONV_2D: {{8: 1.0, 16: 3.5}}' ({type(error).__name__}: {error})."
             ) from error
-        rows: dict[str, dict[int, float]] = {}
+        rows: dict[str, dict[Level, float]] = {}
         for code, level, cost in entries:
             if code not in (DEFAULT_ROW, *operator_codes()):
                 raise UserError(
                     f"{path}: {code} is no operator type.{suggestion(code, operator_codes())}"
                 )
+            if level not in (4, 8, 16, 32):
+                raise UserError(f"{path}: {code} has the level {level}. Use 4, 8, 16 or 32.")
             if not 0 <= cost < math.inf:
                 raise UserError(f"{path}: the costs of {code} must be 0 or more.")
             if level in rows.setdefault(code, {}):
@@ -84,7 +85,7 @@ class MeasuredCosts(Costs):
             rows[code][level] = cost
         return MeasuredCosts(path, rows)
 
-    def look_up(self, code: str, level: int) -> float:
+    def look_up(self, code: str, level: Level) -> float:
         for row in (self.rows.get(code, {}), self.rows.get(DEFAULT_ROW, {})):
             if level in row:
                 return row[level]
@@ -94,13 +95,13 @@ class MeasuredCosts(Costs):
             f"{self.path} has no cost for {code} at level {level}. Add it, or a 'default' row."
         )
 
-    def operator(self, op: Operator, precision: Precision) -> float:
+    def operator(self, op: Operator, mode: Mode) -> float:
         units = op.macs or sum(tensor.size for tensor in op.outputs)
-        return units * self.look_up(op.code, level_of(precision))
+        return units * self.look_up(op.code, mode.level)
 
     def conversion(self, tensor: Tensor) -> float:
         return tensor.size * self.look_up(CONVERSION_ROW, 16)
 
 
 def operator_codes() -> list[str]:
-    return list(schema_of(Format.circle).codes)
+    return list({code: None for f in Format for code in schema_of(f).codes})

@@ -8,15 +8,15 @@ from typing import ClassVar
 import numpy as np
 
 from pipeline.config import SolverConfig
+from pipeline.config.stages import BUDGET_KEYS, ERROR_KEYS
 from pipeline.engine.score import Score
 from pipeline.errors import UserError
 from pipeline.graph import Array
+from pipeline.plan.solution import ErrorLimit
 
 DEFAULT_SQNR_DB = 20.0
 # In standard errors. A choice must also pass on the many more calibration samples.
 MARGIN = 0.5
-ERROR_KEYS = ("qerror_ratio", "max_error", "min_sqnr_db", "max_top1_drop", "max_metric_drop")
-BUDGET_KEYS = ("max_wide_share", "max_bytes", "max_activation_bytes")
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Goal(ABC):
         """[sample, condition]: the goal is met where each condition's mean is at most 0."""
 
     @abstractmethod
-    def figure(self, score: Score, baselines: "Baselines") -> str:
-        """The score in this goal's terms."""
+    def limit(self, baselines: "Baselines") -> ErrorLimit:
+        """The goal as a plain bound, to which the written model is held."""
 
     @abstractmethod
     def reached(self, score: Score, baselines: "Baselines") -> float:
@@ -88,8 +88,8 @@ class MaxError(Goal):
     def excess(self, score: Score, baselines: Baselines) -> Array:
         return _errors(score) - self.value
 
-    def figure(self, score: Score, baselines: Baselines) -> str:
-        return f"an MAE of {score.mae:.4g}"
+    def limit(self, baselines: Baselines) -> ErrorLimit:
+        return ErrorLimit(str(self), "mae", self.value)
 
     def reached(self, score: Score, baselines: Baselines) -> float:
         return _rounded_up(score.mae)
@@ -105,9 +105,9 @@ class ErrorRatio(Goal):
         excess: Array = _errors(score) - (self.value * narrow + (1 - self.value) * wide)
         return excess
 
-    def figure(self, score: Score, baselines: Baselines) -> str:
-        ends = f"narrow {baselines.narrow.mae:.4g}, wide {baselines.wide.mae:.4g}"
-        return f"an MAE of {score.mae:.4g} ({ends})"
+    def limit(self, baselines: Baselines) -> ErrorLimit:
+        narrow, wide = baselines.narrow.mae, baselines.wide.mae
+        return ErrorLimit(str(self), "mae", narrow - (1 - self.value) * max(narrow - wide, 0))
 
     def reached(self, score: Score, baselines: Baselines) -> float:
         narrow, wide = baselines.narrow.mae, baselines.wide.mae
@@ -128,8 +128,8 @@ class MinSqnr(Goal):
         excess /= score.signal.mean(0) + 1e-30
         return excess
 
-    def figure(self, score: Score, baselines: Baselines) -> str:
-        return f"{score.worst_sqnr_db:.1f} dB on the worst output"
+    def limit(self, baselines: Baselines) -> ErrorLimit:
+        return ErrorLimit(str(self), "worst_sqnr_db", self.value)
 
     def reached(self, score: Score, baselines: Baselines) -> float:
         return math.floor(10 * score.worst_sqnr_db) / 10
@@ -147,9 +147,9 @@ class Drop(Goal):
         excess: Array = score.hits[:, :1] - score.hits[:, 1:] - self.value
         return excess
 
-    def figure(self, score: Score, baselines: Baselines) -> str:
-        before, after = score.hits.mean(0)
-        return f"a drop of {before - after:.4g} (from {before:.4g})"
+    def limit(self, baselines: Baselines) -> ErrorLimit:
+        self.excess(baselines.narrow, baselines)  # It refuses samples without labels.
+        return ErrorLimit(str(self), "drop", self.value)
 
     def reached(self, score: Score, baselines: Baselines) -> float:
         return _rounded_up(-np.diff(score.hits.mean(0)).item())

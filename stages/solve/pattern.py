@@ -5,19 +5,16 @@ LayerNorm   x -> MEAN -> SUB -> [MUL(d, d) -> MEAN -> ADD(eps) -> RSQRT] -> MUL
 softmax     x -> REDUCE_MAX -> [SUB -> EXP] -> SUM -> DIV
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipeline.errors import UserError
-from pipeline.graph import Graph, Operator, Tensor
-from pipeline.graph.operator import Activation
+from pipeline.graph import Operator
+from pipeline.graph.match import Matcher, matches, require, with_constant
 from pipeline.plan.recipe import Layers
 from pipeline.targets import Target
 from stages.solve.search import Search
 from stages.solve.solver import Solver
-
-_RESHAPING = ("RESHAPE", "EXPAND_DIMS", "SQUEEZE")
 
 
 class Match(NamedTuple):
@@ -25,85 +22,43 @@ class Match(NamedTuple):
     narrow: list[Operator]
 
 
-class _Mismatch(Exception):
-    pass
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise _Mismatch
-
-
-def _maker(graph: Graph, tensor: Tensor, *codes: str) -> list[Operator]:
-    """The operator of one of these codes that makes a tensor, then any reshapes after it."""
-    path = [graph.producer.get(tensor)]
-    while path[0] and path[0].code in _RESHAPING:
-        path.insert(0, graph.producer.get(path[0].sources[0]))
-    _require(path[0] and path[0].code in codes and path[0].activation is Activation.NONE)
-    return [op for op in path if op]
-
-
-def _readers(graph: Graph, tensor: Tensor, code: str) -> list[Operator]:
-    """The operators of this code that read a tensor, directly or through reshapes."""
-    found = list(graph.consumers[tensor])
-    for op in found:
-        found += graph.consumers[op.outputs[0]] if op.code in _RESHAPING else ()
-    return [op for op in found if op.code == code]
-
-
 def _axes(op: Operator) -> set[int]:
     """What a reduction reduces, less the axes of size 1."""
-    source, axes = op.sources
-    _require(axes.is_constant and source.shape)
+    source, axes = op.operands
+    require(axes.is_constant and source.shape)
     return {axis % len(source.shape) for axis in axes.values.flat if source.shape[axis] != 1}
 
 
-def layernorm(graph: Graph, rsqrt: Operator) -> Match:
-    add = _maker(graph, rsqrt.sources[0], "ADD")
-    summand, epsilon = sorted(add[0].sources, key=lambda tensor: tensor.is_constant)
-    _require(epsilon.is_constant and epsilon.size == 1)
-    variance = _maker(graph, summand, "MEAN")
-    square = _maker(graph, variance[0].sources[0], "MUL", "SQUARE", "SQUARED_DIFFERENCE")
+def layernorm(match: Matcher, rsqrt: Operator) -> Match:
+    require(rsqrt.code == "RSQRT" and rsqrt.outputs[0].is_float)
+    add = match.path(rsqrt.operands[0], "ADD")
+    summand, epsilon = with_constant(add[0])
+    require(epsilon.size == 1)
+    variance = match.path(summand, "MEAN")
+    square = match.path(variance[0].operands[0], "MUL", "SQUARE", "SQUARED_DIFFERENCE")
     difference, sub = square[0], []
     if difference.code != "SQUARED_DIFFERENCE":
-        _require(len(set(square[0].sources)) == 1)
-        sub = _maker(graph, square[0].sources[0], "SUB")
+        require(len(set(square[0].operands)) == 1)
+        sub = match.path(square[0].operands[0], "SUB")
         difference = sub[0]
-    x, centre = sorted(difference.sources, key=lambda tensor: -tensor.size)
-    mean = _maker(graph, centre, "MEAN")
-    _require(mean[0].sources[0] is x and _axes(mean[0]) == _axes(variance[0]))
-    products = _readers(graph, rsqrt.outputs[0], "MUL")
-    _require(products)
+    x, centre = sorted(difference.operands, key=lambda tensor: -tensor.size)
+    mean = match.path(centre, "MEAN")
+    require(mean[0].operands[0] is x and _axes(mean[0]) == _axes(variance[0]))
+    products = match.readers(rsqrt.outputs[0], "MUL")
+    require(products)
     return Match([*square, *variance, *add, rsqrt], [*mean, *sub, *products])
 
 
-def softmax(graph: Graph, div: Operator) -> Match:
-    exp, total = _maker(graph, div.sources[0], "EXP"), _maker(graph, div.sources[1], "SUM")
-    sub = _maker(graph, exp[0].sources[0], "SUB")
-    x, peak = sub[0].sources[0], _maker(graph, sub[0].sources[1], "REDUCE_MAX")
-    _require(peak[0].sources[0] is x and total[0].sources[0] is exp[0].outputs[0])
-    _require(_axes(peak[0]) == _axes(total[0]) == {len(x.shape) - 1})
-    _require(sub[0].sources[1].shape[-1:] == div.sources[1].shape[-1:] == (1,))
-    before = [graph.producer[x]] if x in graph.producer else []
+def softmax(match: Matcher, div: Operator) -> Match:
+    require(div.code == "DIV" and div.outputs[0].is_float)
+    exp, total = match.path(div.operands[0], "EXP"), match.path(div.operands[1], "SUM")
+    sub = match.path(exp[0].operands[0], "SUB")
+    x, peak = sub[0].operands[0], match.path(sub[0].operands[1], "REDUCE_MAX")
+    require(peak[0].operands[0] is x and total[0].operands[0] is exp[0].outputs[0])
+    require(_axes(peak[0]) == _axes(total[0]) == {len(x.shape) - 1})
+    require(sub[0].operands[1].shape[-1:] == div.operands[1].shape[-1:] == (1,))
+    before = [match.graph.producer[x]] if x in match.graph.producer else []
     return Match([*sub, *exp], [*before, *peak, *total, div])
-
-
-# The operator from which each pattern is traced.
-_PATTERNS: dict[str, tuple[str, Callable[[Graph, Operator], Match]]] = {
-    "layernorm": ("RSQRT", layernorm),
-    "softmax": ("DIV", softmax),
-}
-
-
-def matches(graph: Graph, pattern: str) -> list[Match]:
-    code, trace = _PATTERNS[pattern]
-    found = []
-    for op in graph.operators:
-        try:
-            found += [trace(graph, op)] if op.code == code and op.outputs[0].is_float else []
-        except _Mismatch:
-            continue
-    return found
 
 
 @dataclass
@@ -119,9 +74,9 @@ class Pattern(Solver):
     def solve(self, search: Search) -> Layers:
         graphs = search.recipe.model.graphs
         found = {
-            pattern: [match for graph in graphs for match in matches(graph, pattern)]
-            for pattern in _PATTERNS
-            if getattr(self, pattern)
+            pattern.__name__: [match for graph in graphs for match in matches(graph, pattern)]
+            for pattern in (layernorm, softmax)
+            if getattr(self, pattern.__name__)
         }
         search.record["matches"] = {pattern: len(each) for pattern, each in found.items()}
         every = [match for each in found.values() for match in each]

@@ -1,98 +1,96 @@
-"""The choice of precisions as an integer program.
+"""The choice of one mode for each layer, as an integer program.
 
-Each free layer has one binary variable for each level above its lowest: it is at least there.
-Noise, conversions and budgets are all linear in those.
+A layer has a binary variable for each mode but its first, and at most one of them is set. Layers
+that share a weight share their variables. Cost, noise and budgets are all linear in these.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import pairwise
 
 import numpy as np
 
-from pipeline.graph import Array, Operator, Tensor
-from pipeline.graph.liveness import Liveness
+from pipeline.analysis.liveness import Liveness
+from pipeline.graph import Array, Mode, Operator, Tensor
 from pipeline.plan.fill import touches_float
-from pipeline.plan.levels import level_of
 from pipeline.plan.recipe import Layers
-from pipeline.targets import Precision
-from stages.solve.costs import Costs, constant_bytes
+from stages.solve.costs import Costs, stored_size
 from stages.solve.linear import ONE, Linear, System, combined, minus, value_of
+from stages.solve.noise_terms import NoiseTerm
 from stages.solve.search import Search
-from stages.solve.sources import Source
 
-# What a conversion adds to the file beside its name: a tensor with a grid, and an operator.
+# The bytes that a conversion adds to the file beside its name: a tensor and an operator.
 _CONVERSION_BYTES = 160
 
 
 class Program:
+    """The variables of a search, and its cost, noise and budgets as expressions over them."""
+
     def __init__(
-        self, search: Search, levels: Sequence[int], sources: Sequence[Source], costs: Costs
+        self, search: Search, modes: Sequence[Mode], terms: Sequence[NoiseTerm], costs: Costs
     ) -> None:
-        self.search, self.system, self.nearest = search, System(), cache(search.recipe.nearest)
-        self.solve, self.reaches = self.system.minimize, cache(self._reaches)
+        self.search, self.system, self.resolve = search, System(), cache(search.recipe.resolve)
+        self.solve, self.has_bits = self.system.minimize, cache(self._has_bits)
         self.operators = [op for op in search.recipe.model.operators if touches_float(op)]
         self.by_layer: dict[str, list[Operator]] = defaultdict(list)
         for op in self.operators:
             self.by_layer[op.layer].append(op)
-        allowed = {p: search.allowed(p) for p in map(search.levels.__getitem__, levels)}
+        self.options: dict[str, dict[Mode, Linear]] = {}
+        """By layer, each mode that it may get, with an expression that is 1 if it does."""
         settled, default = search.recipe.layers({}), search.recipe.scheme.default
-        self.options = {
-            layer: self._options(
-                operators,
-                [p for p in allowed if layer in allowed[p]] or [settled.get(layer, default)],
-            )
-            for layer, operators in self.by_layer.items()
-        }
-        """By layer, each precision that it may have, and whether it is at least there."""
+        groups = {layer: group for group in search.sharing for layer in group}
+        for layer in self.by_layer:
+            if layer not in self.options:
+                group = groups.get(layer, [layer])
+                allowed = [mode for mode in modes if search.allowed(mode).issuperset(group)]
+                options = self._options(group, allowed or [settled.get(layer, default)])
+                self.options |= dict.fromkeys(group, options)
         self.conversions = self._conversions()
         running = [(1.0, self.amount(op, partial(costs.operator, op))) for op in self.operators]
         converting = [(costs.conversion(tensor), x) for tensor, x in self.conversions.items()]
         self.cost = combined([*running, *converting])
-        stays = [(source.noise, self._stays(source)) for source in sources]
-        parts = range(len(search.bench.scorer.parts))
-        self.noises = [combined((noise[part], x) for noise, x in stays) for part in parts]
+        present = [(term.noise, self._present(term)) for term in terms]
+        parts = range(len(search.calibration.scorer.parts))
+        self.noises = [combined((noise[part], x) for noise, x in present) for part in parts]
 
-    def _options(
-        self, operators: list[Operator], wanted: list[Precision]
-    ) -> list[tuple[Precision, Linear]]:
-        """Of the precisions that come to the same, only the one nearest the default."""
-        home = level_of(self.search.recipe.scheme.default)
-        distinct = {}
-        for precision in sorted(wanted, key=lambda p: -abs(level_of(p) - home)):
-            found = [(op, self.nearest(op, precision)) for op in operators]
-            distinct[tuple(p if op.macs else p.dtype for op, p in found)] = precision
-        kept = [precision for precision in wanted if precision in distinct.values()]
-        steps = [self.system.choice() for _ in kept[1:]]
-        self.system.rows += [minus(higher, lower) for lower, higher in pairwise(steps)]
-        return list(zip(kept, [ONE, *steps], strict=True))
+    def _options(self, layers: list[str], modes: list[Mode]) -> dict[Mode, Linear]:
+        """Of the modes that give the same kernels, keep the one most like the default."""
+        operators = [op for layer in layers for op in self.by_layer[layer]]
+        default, distinct = self.search.recipe.scheme.default, {}
+        for mode in sorted(modes, key=lambda mode: -math.dist(mode.bits, default.bits)):
+            resolved = [(op, self.resolve(op, mode)) for op in operators]
+            distinct[tuple(x if op.has_weights else x.activations for op, x in resolved)] = mode
+        first, *others = (mode for mode in modes if mode in distinct.values())
+        chosen = {mode: self.system.choice() for mode in others}
+        rest = combined([(1, ONE), *((-1, x) for x in chosen.values())])
+        self.system.rows += [minus({}, rest)] if len(others) > 1 else []
+        return {first: rest, **chosen}
 
-    def amount(self, op: Operator, of: Callable[[Precision], float]) -> Linear:
-        """Something that depends on the precision in which an operator runs."""
-        options = self.options[op.layer]
-        amounts = [0.0, *(of(self.nearest(op, precision)) for precision, _ in options)]
-        rises = (after - before for before, after in pairwise(amounts))
-        return combined(zip(rises, (step for _, step in options), strict=True))
+    def amount(self, op: Operator, of: Callable[[Mode], float]) -> Linear:
+        """An expression for something that depends on the mode in which an operator runs."""
+        return combined((of(self.resolve(op, m)), x) for m, x in self.options[op.layer].items())
 
-    def _reaches(self, op: Operator, level: int) -> Linear:
-        return self.amount(op, lambda precision: level_of(precision) >= level)
+    def _has_bits(self, op: Operator, bits: int) -> Linear:
+        return self.amount(op, lambda mode: mode.activations.bits == bits)
 
-    def _stays(self, source: Source) -> Linear:
-        operators = (op for layer in source.layers for op in self.by_layer[layer])
-        return self.system.largest(minus(ONE, self.reaches(op, source.until)) for op in operators)
+    def _present(self, term: NoiseTerm) -> Linear:
+        operators = (op for layer in term.layers for op in self.by_layer[layer])
+        return self.system.largest(
+            self.amount(op, lambda m: str(m) in term.modes) for op in operators
+        )
 
     def _conversions(self) -> dict[Tensor, Linear]:
-        """Whether some reader of a tensor has another width than its maker."""
+        """By tensor, whether some reader has activations of another width than its producer."""
         return {
             tensor: self.system.largest(
-                minus(self.reaches(wider, level), self.reaches(narrower, level))
+                minus(self.has_bits(one, bits), self.has_bits(other, bits))
                 for reader in graph.consumers[tensor]
-                for wider, narrower in ((maker, reader), (reader, maker))
-                for level in (16, 32)
+                for one, other in ((producer, reader), (reader, producer))
+                for bits in (16, 32)
             )
             for graph in self.search.recipe.model.graphs
-            for tensor, maker in graph.producer.items()
+            for tensor, producer in graph.producer.items()
             if tensor.is_float
         }
 
@@ -100,9 +98,12 @@ class Program:
         """What a choice takes of a budget is the largest of these; for bytes, plus a constant."""
         if key == "max_wide_share":
             total = max(sum(op.macs for op in self.operators), 1)
-            return [combined((op.macs / total, self.reaches(op, 16)) for op in self.operators)]
+            narrow = ((-op.macs / total, self.has_bits(op, 8)) for op in self.operators)
+            return [combined([(sum(op.macs for op in self.operators) / total, ONE), *narrow])]
         if key == "max_bytes":
-            stored = [(1, self.amount(op, partial(constant_bytes, op))) for op in self.operators]
+            weights = self.search.recipe.weights
+            users = {weights.get(op, op): op for op in self.operators}.values()  # One for a buffer.
+            stored = [(1, self.amount(op, partial(stored_size, op))) for op in users]
             added = [(_CONVERSION_BYTES + len(t.name), x) for t, x in self.conversions.items()]
             return [combined([*stored, *added])]
         graph = self.search.recipe.model.main
@@ -111,23 +112,28 @@ class Program:
         for step, op in enumerate(graph.operators):
             alive |= {tensor: self._bytes(tensor, op) for tensor in op.outputs}
             # A converted input is alive in both forms.
-            copies = [(t.size, self.conversions[t]) for t in op.sources if t in self.conversions]
+            copies = [(t.size, self.conversions[t]) for t in op.operands if t in self.conversions]
             rows.append(combined([*((1, size) for size in alive.values()), *copies]))
             alive = {t: size for t, size in alive.items() if live.alive(t, step + 1)}
         return rows
 
     def _bytes(self, tensor: Tensor, op: Operator | None) -> Linear:
         if op is None or not tensor.is_float:
-            return {0: tensor.size * tensor.dtype.bits / 8}
-        return self.amount(op, lambda precision: tensor.size * precision.dtype.bits / 8)
+            return {0: tensor.bytes}
+        return self.amount(op, lambda mode: tensor.size * mode.activations.bits / 8)
 
-    def uniform(self, end: int) -> Array:
-        """The variables with every layer at its lowest level (0) or its highest (-1)."""
-        return self.system.completed(np.full(len(self.system.binary), -end))
+    def extreme(self, pick: Callable[..., Mode]) -> Array:
+        """The variables that give each layer its mode with the fewest bits (`min`) or the most."""
+        variables = np.zeros(len(self.system.binary))
+        for options in self.options.values():
+            if 0 not in (chosen := options[pick(options, key=lambda mode: mode.bits)]):
+                variables[list(chosen)] = 1
+        return self.system.completed(variables)
 
     def layers(self, variables: Array) -> Layers:
+        """The choice that the variables stand for."""
         wanted = {
-            layer: [p for p, step in options if value_of(step, variables) > 0.5][-1]
+            layer: next(mode for mode, x in options.items() if value_of(x, variables) > 0.5)
             for layer, options in self.options.items()
         }
         return self.search.choice(wanted)

@@ -1,52 +1,50 @@
-"""What a solver works with: it proposes precisions, and the search builds and scores them."""
+"""What a solver works with: it proposes modes, and the search builds and scores them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
+from pipeline.analysis.cost import cost_of
 from pipeline.engine.score import Metric, Score, Scorer
 from pipeline.engine.session import Session
 from pipeline.errors import UserError
 from pipeline.formats.samples import Data, Samples
-from pipeline.graph import Model
-from pipeline.graph.cost import cost_of
+from pipeline.graph import FLOAT, Mode, Model
+from pipeline.plan.budget import Budget
 from pipeline.plan.fill import touches_float
-from pipeline.plan.levels import at_level, level_of
 from pipeline.plan.recipe import Layers, Recipe
-from pipeline.run import Run
-from pipeline.targets import FLOAT, Precision
-from stages.solve.budget import Budget
+from pipeline.plan.solution import Solution
+from pipeline.rounding.recipes import with_calibrated_weights
+from pipeline.run.cache import Arrays
+from pipeline.run.context import Run
 from stages.solve.failure import out_of_reach
 from stages.solve.goal import Baselines, Goal
 from stages.solve.hooks import Hook
 
 
-class Bench(Baselines):
+class Evaluator(Baselines):
     """Scores choices on one set of samples, each choice once."""
 
     def __init__(
-        self, search: "Search", name: str, samples: Samples, session: Callable[[Model], Session]
+        self, search: "Search", name: str, samples: Samples, load: Callable[[Model], Session]
     ) -> None:
-        self.search, self.name, self.session = search, name, session
-        self.scorer = Scorer(search.source, samples, search.metric)
+        self.search, self.name, self.load = search, name, load
+        self.scorer = Scorer(search.reference, samples, search.metric)
         self.scores: dict[object, Score] = {}
 
     def score(self, layers: Layers) -> Score:
         search, key = self.search, self.search.key(layers)
+
+        def measure() -> Arrays:
+            return self.scorer.score(self.load(search.build(layers))).arrays()
+
         if key not in self.scores:
-
-            def measure() -> Any:
-                return self.scorer.score(self.session(search.build(layers))).arrays()
-
             # The cache cannot see into a user's metric.
-            found = (
-                measure()
-                if search.metric
-                else search.run.memo(measure, self.name, key, shared=True)
+            self.scores[key] = Score(
+                **measure() if search.metric else search.memo(measure, self.name, key)
             )
-            self.scores[key] = Score(**found)
         return self.scores[key]
 
     @property
@@ -59,38 +57,55 @@ class Bench(Baselines):
 
     @property
     def widest(self) -> Score:
-        return self.score(self.search.uniform(self.search.levels[max(self.search.levels)]))
+        return self.score(self.search.uniform(self.search.finest))
 
 
 class Search:
+    """Builds and scores a solver's proposals, and holds them to the goal and the budget.
+
+    A proposal, or choice, gives modes to some layers. All other layers keep the default mode.
+    """
+
     def __init__(
         self,
         run: Run,
-        source: Model,
+        reference: Model,
         recipe: Recipe,
         data: Data,
         *,
-        levels: Sequence[int],
         goal: Goal | None,
         budget: Budget,
         metric: Metric | None,
         hooks: Sequence[Hook],
+        floor: float | None,
     ) -> None:
-        self.run, self.source, self.recipe, self.data = run, source, recipe, data
+        self.run, self.reference, self.recipe, self.data = run, reference, recipe, data
         self.goal, self.budget, self.metric, self.hooks = goal, budget, metric, hooks
-        scheme = recipe.scheme
-        levels = [level for level in levels if level < 32 or scheme.allow_float]
-        if not levels:
+        self.floor, scheme = floor, recipe.scheme
+        self.levels = {n: m for n, m in scheme.levels.items() if m.is_integer or scheme.allow_float}
+        """The modes to choose from, by name."""
+        if not self.levels:
             raise UserError("solver.levels allows only float, and quantize.allow_float is false.")
-        self.levels = {level: at_level(level, scheme.default, scheme.target) for level in levels}
-        """The precisions to choose from, narrowest first."""
-        start = min(level_of(scheme.default), 8)
-        self.narrow = self.levels[next((n for n in levels if n >= start), levels[-1])]
-        self.wide = self.levels.get(16) or self.levels[levels[-1]]
-        self._build = lru_cache(2)(lambda items: recipe.build(dict(items)))
-        self._measured: dict[object, dict[str, float]] = {}
-        self.allowed = cache(self._allowed)
+        self.finest = max(self.levels.values(), key=lambda mode: mode.bits)
+        self.smallest = min(self.levels.values(), key=lambda mode: mode.bits[::-1])
+        preferred = 4 if scheme.default.level == 4 else 8, 8, 16, 32, *self.levels
+        self.narrow = next(self.levels[level] for level in preferred if level in self.levels)
+        self.wide = self.levels.get(16, self.finest)
+        self.began = self.by_sensitivity = False
+        self.sensitivity: dict[str, dict[str, float]] = {}
         self.record: dict[str, Any] = run.record.setdefault("solver", {})
+        self.allowed = cache(self._allowed)
+        self._build = lru_cache(2)(lambda items: self.recipe.build(dict(items)))
+        self._measured: dict[object, dict[str, float]] = {}
+
+    def memo(self, compute: Callable[[], Arrays], *parts: object) -> Arrays:
+        """Cache a measurement that depends on no goal, so that a sweep over goals shares it."""
+        return self.run.memo(compute, repr(self.recipe.widened), *parts, shared=True)
+
+    def recipe_for(self, modes: Iterable[Mode]) -> Recipe:
+        """The recipe, once it has calibrated weights for these modes."""
+        self.recipe = with_calibrated_weights(self.memo, self.recipe, self.data.calibration, modes)
+        return self.recipe
 
     @cached_property
     def free(self) -> list[str]:
@@ -100,7 +115,7 @@ class Search:
         taken = recipe.layers({})
         return [name for name in dict.fromkeys(layers) if name not in taken]
 
-    def _allowed(self, precision: Precision) -> set[str]:
+    def _allowed(self, mode: Mode) -> set[str]:
         """The free layers that may have a precision, which must not make one float unasked."""
         recipe, layers = self.recipe, set(self.free)
         if 32 in self.levels:
@@ -108,26 +123,41 @@ class Search:
         return layers - {
             op.layer
             for op in recipe.model.operators
-            if touches_float(op) and recipe.nearest(op, precision) is FLOAT
+            if touches_float(op) and recipe.resolve(op, mode) == FLOAT
         }
 
-    def choice(self, wanted: Layers) -> dict[str, Precision]:
-        """Of the wanted precisions, those that are allowed and not the default."""
-        default = self.recipe.scheme.default
-        return {name: p for name, p in wanted.items() if p != default and name in self.allowed(p)}
+    def choice(self, wanted: Layers) -> dict[str, Mode]:
+        """Of the wanted modes, those that are allowed and not the default.
 
-    def uniform(self, precision: Precision) -> dict[str, Precision]:
-        return self.choice(dict.fromkeys(self.free, precision))
+        Layers that share a weight get one mode, the most exact that is wanted for any of them.
+        """
+        modes, default = dict(wanted), self.recipe.scheme.default
+        for group in self.sharing:
+            if asked := [wanted[name] for name in group if name in wanted]:
+                modes |= dict.fromkeys(group, max(asked, key=lambda mode: mode.bits))
+        return {name: m for name, m in modes.items() if m != default and name in self.allowed(m)}
+
+    @cached_property
+    def sharing(self) -> list[list[str]]:
+        """The groups of free layers that read one weight. ONE sets each layer on its own."""
+        weights = () if self.recipe.scheme.one_compatible else self.recipe.weights.values()
+        free = set(self.free)
+        groups = ([op.layer for op in w.uses if op.layer in free] for w in dict.fromkeys(weights))
+        return [group for group in groups if len(group) > 1]
+
+    def uniform(self, mode: Mode) -> dict[str, Mode]:
+        return self.choice(dict.fromkeys(self.free, mode))
 
     @staticmethod
     def key(layers: Layers) -> str:
         return repr(sorted(layers.items()))
 
     def build(self, layers: Layers) -> Model:
+        self.recipe_for(dict.fromkeys(layers.values()))
         return self._build(tuple(layers.items()))
 
     @cached_property
-    def bench(self) -> Bench:
+    def calibration(self) -> Evaluator:
         """The simulation on the calibration samples, which steers the search."""
         samples = self.data.calibration or self.data.validation
         if samples is None:
@@ -135,26 +165,31 @@ class Search:
                 "A solver needs samples to measure the error. Set data.path, or use solver=none "
                 "to quantize from the model's recorded ranges alone."
             )
-        return Bench(self, "search", samples, Session.simulating)
+        return Evaluator(self, "search", samples, Session.simulating)
 
     @cached_property
-    def rehearsal(self) -> Bench:
+    def held_back(self) -> Evaluator:
         """The simulation on the held-back samples."""
         held = self.data.validation
-        return self.bench if held is None else Bench(self, "held back", held, Session.simulating)
+        return (
+            self.calibration
+            if held is None
+            else Evaluator(self, "held back", held, Session.simulating)
+        )
 
     @cached_property
-    def proof(self) -> Bench:
-        """The same samples, on the real kernels where LiteRT has them."""
-        if not self.recipe.scheme.target.native:
-            return self.rehearsal
-        return Bench(self, "kernels", self.rehearsal.scorer.samples, Session.of)
+    def deployed(self) -> Evaluator:
+        """The target's runtime on the held-back samples."""
+        runtime = self.recipe.scheme.target.runtime
+        if runtime.is_simulated:
+            return self.held_back
+        return Evaluator(self, "runtime", self.held_back.scorer.samples, runtime.load)
 
     def _measure(self, layers: Layers, of: Callable[[Model], Any], *name: str) -> dict[str, float]:
         """Some figures of a choice's model, which is built only if no cache has them."""
         key = *name, self.key(layers)
         if key not in self._measured:
-            found = self.run.memo(lambda: of(self.build(layers)), *key, shared=True)
+            found = self.memo(lambda: of(self.build(layers)), *key)
             self._measured[key] = {label: np.asarray(x).item() for label, x in found.items()}
         return self._measured[key]
 
@@ -174,9 +209,13 @@ class Search:
 
     def begin(self) -> None:
         """Measure both ends of the search, and tell the hooks."""
-        self.record |= {"narrow_mae": self.bench.narrow.mae, "wide_mae": self.bench.wide.mae}
+        self.began = True
+        self.record |= {
+            "narrow_mae": self.calibration.narrow.mae,
+            "wide_mae": self.calibration.wide.mae,
+        }
         for hook in self.hooks:
-            hook.begin_solver(self.bench.narrow.mae, self.bench.wide.mae)
+            hook.begin_solver(self.calibration.narrow.mae, self.calibration.wide.mae)
 
     def step(self, layers: Layers) -> Score:
         """Score a choice as one iteration."""
@@ -184,7 +223,7 @@ class Search:
             hook.begin_iteration()
         for hook in self.hooks:
             hook.quantized(lambda: self.build(layers))
-        score = self.bench.score(layers)
+        score = self.calibration.score(layers)
         for hook in self.hooks:
             hook.end_iteration(self.recipe.layers(layers), score.mae)
         self.record.setdefault("steps", []).append(self.figures(layers))
@@ -193,48 +232,54 @@ class Search:
     def figures(self, layers: Layers) -> dict[str, float]:
         """A choice's error in the search, and its cost."""
         cost = self._measure(layers, lambda model: vars(cost_of(model)), "cost")
-        score = self.bench.score(layers)
+        score = self.calibration.score(layers)
         return {"mae": score.mae, "worst_output_sqnr_db": score.worst_sqnr_db, **cost}
 
-    def meets(self, layers: Layers, *, rehearsal: bool = False) -> bool:
+    def meets(self, layers: Layers, *, deployed: bool = True) -> bool:
         """Whether a choice reaches the goal in the search, and then on the held-back samples.
 
-        The kernels are slow, so they come last. A `rehearsal` leaves them out.
+        The target's runtime comes last, and only if `deployed` is set.
         """
-        benches = [self.bench, self.rehearsal, *([] if rehearsal else [self.proof])]
-        return all(self._clears_margin(bench, layers) for bench in benches)
+        evaluators = [self.calibration, self.held_back, *([self.deployed] if deployed else [])]
+        return all(self._clears_margin(evaluator, layers) for evaluator in evaluators)
 
-    def _clears_margin(self, bench: Bench, layers: Layers) -> bool:
+    def _clears_margin(self, evaluator: Evaluator, layers: Layers) -> bool:
         assert self.goal is not None
-        goal, score, steers = self.goal, bench.score(layers), bench is self.bench
+        goal, score, steers = self.goal, evaluator.score(layers), evaluator is self.calibration
         exempt = self.data.validation is None or (steers and not goal.heavy_tailed)
-        if exempt or not goal.met(score, bench):
-            return goal.met(score, bench)
-        simulated = bench if steers else self.rehearsal
-        margin = goal.margin(simulated.score(layers), simulated, self.bench.score(layers))
-        return goal.met(score, bench, margin) or goal.met(
-            score, bench, np.minimum(margin, goal.largest_margin(simulated))
+        if exempt or not goal.met(score, evaluator):
+            return goal.met(score, evaluator)
+        simulated = evaluator if steers else self.held_back
+        margin = goal.margin(simulated.score(layers), simulated, self.calibration.score(layers))
+        return goal.met(score, evaluator, margin) or goal.met(
+            score, evaluator, np.minimum(margin, goal.largest_margin(simulated))
         )
 
     def settle(self, *tried: Layers) -> Layers:
         """For a search that found nothing: a choice that lacks only the margin, or the failure."""
 
         def distance(layers: Layers) -> tuple[float, float]:
-            short = self.shortfall(self.bench, layers)
-            return (short, 0) if short > 0 else (0, self.shortfall(self.rehearsal, layers))
+            short = self.shortfall(self.calibration, layers)
+            return (short, 0) if short > 0 else (0, self.shortfall(self.held_back, layers))
 
         best = min([x for x in tried if not self.over_budget(x)] or tried, key=distance)
-        worst = max(self.bench, self.proof, key=lambda bench: self.shortfall(bench, best))
+        worst = max(
+            self.calibration, self.deployed, key=lambda evaluator: self.shortfall(evaluator, best)
+        )
         if self.shortfall(worst, best) > 0:
             raise out_of_reach(self, best, worst)
         if not self.meets(best):
             self.run.note(
                 f"{self.goal} is met, but by less than the margin for "
-                f"{len(self.proof.scorer.samples)} held-back samples."
+                f"{len(self.deployed.scorer.samples)} held-back samples."
             )
         return best
 
-    def shortfall(self, bench: Bench, layers: Layers) -> float:
+    def solution(self, layers: Layers) -> Solution:
+        recipe = self.recipe_for(dict.fromkeys(layers.values()))
+        return Solution(recipe, layers, None, self.budget, self.by_sensitivity, self.sensitivity)
+
+    def shortfall(self, evaluator: Evaluator, layers: Layers) -> float:
         """At most 0 where the goal is met."""
         assert self.goal is not None
-        return float(self.goal.excess(bench.score(layers), bench).mean(0).max())
+        return float(self.goal.excess(evaluator.score(layers), evaluator).mean(0).max())

@@ -3,24 +3,24 @@
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import ClassVar
 
 import numpy as np
 from hydra.utils import get_method
 
 from pipeline.config import Side, SolverConfig
-from pipeline.engine.score import Metric, Score
+from pipeline.engine.score import Metric
 from pipeline.errors import UserError
 from pipeline.formats.samples import Data
 from pipeline.graph import Array, Model
-from pipeline.plan.levels import allowed_levels
+from pipeline.plan.budget import Budget
 from pipeline.plan.recipe import Layers, Recipe
-from pipeline.plan.solution import Solution
-from pipeline.run import Run
+from pipeline.plan.scheme import allowed_levels
+from pipeline.plan.solution import ErrorLimit
+from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
-from stages.solve.budget import Budget
+from stages.solve.failure import out_of_reach
 from stages.solve.goal import ErrorRatio, Goal, goal_of
 from stages.solve.hooks import DumpingHook, Hook, ProgressHook
 from stages.solve.search import Search
@@ -51,7 +51,8 @@ class Solver(SolverConfig, Stage):
     checks = ("target",)
     needs = ("model", "recipe", "data")
     makes = ("solution",)
-    unkeyed = ("visq_file", "cost_table", "intermediate_models")
+    borrows = ("model.path", "dump.intermediate_models", "dump.min_sqnr_db")
+    unkeyed = ("visq_file", "cost_table", *borrows)
 
     def solve(self, search: Search) -> Layers:
         """The precision of each layer that leaves the default."""
@@ -61,7 +62,8 @@ class Solver(SolverConfig, Stage):
         return None
 
     def hooks(self, run: Run, recipe: Recipe, closing: ExitStack) -> list[Hook]:
-        dumping = DumpingHook(run, recipe.scheme.default, models=self.intermediate_models)
+        path, models = self.borrowed["model.path"], self.borrowed["dump.intermediate_models"]
+        dumping = DumpingHook(run, recipe.scheme.default, path, models=models)
         return [dumping, ProgressHook(closing)]
 
     def check(self, target: Target) -> None:
@@ -83,14 +85,13 @@ class Solver(SolverConfig, Stage):
         if recipe.widened and budget and budget.broken(budget.spent(recipe.build({}))):
             # The user's budget comes before refinement's wide operators.
             recipe = replace(recipe, widened=dict.fromkeys(recipe.widened, recipe.scheme.default))
-            run.needs_key.parts.append("not widened")
         with ExitStack() as closing:
             search = Search(
                 run,
                 model,
                 recipe,
                 data,
-                levels=allowed_levels(self.levels, recipe.scheme.target),
+                floor=self.borrowed["dump.min_sqnr_db"],
                 goal=goal,
                 budget=budget,
                 metric=self.task_metric(),
@@ -98,31 +99,25 @@ class Solver(SolverConfig, Stage):
             )
             search.record |= {"name": type(self).__name__, "goal": goal and str(goal)}
             layers = self.solve(search)
-            error = search.bench.score(layers).mae if "narrow_mae" in search.record else math.nan
+            error = search.calibration.score(layers).mae if search.began else math.nan
             for hook in search.hooks:
                 hook.end_solver(recipe.layers(layers), error)
         if not math.isnan(error):
             search.record["calibration_mae"] = error
-        return {"solution": Solution(recipe, layers, partial(self.confirm, search, layers))}
+        return {"solution": replace(search.solution(layers), limit=self.limit(search, layers))}
 
-    def confirm(self, search: Search, layers: Layers, result: Model, score: Score | None) -> None:
-        """Hold the model as it is written to the goal and the budget."""
-        if broken := search.budget.broken(search.budget.spent(result)):
-            raise UserError(
-                f"The model is over its budget: it takes {' and '.join(broken)}. "
-                "Raise the budget, or relax the error goal; solver=sensitivity searches within it."
-            )
+    def limit(self, search: Search, layers: Layers) -> ErrorLimit | None:
+        """The bound to which `dump` holds the written model. A user's metric is checked here."""
         goal = search.goal
         if goal is None or (isinstance(goal, ErrorRatio) and not self.searches):
-            return
-        if score is None:
+            return None
+        if search.data.scoring is None:
             raise UserError(f"{goal} cannot be confirmed without samples. Set data.path.")
-        score = search.proof.score(layers) if self.metric else score
-        if not goal.met(score, search.proof):
-            raise UserError(
-                f"{goal} is not met: the model reaches {goal.figure(score, search.proof)}. "
-                "solver=sensitivity searches for one that does."
-            )
+        if not self.metric:
+            return goal.limit(search.deployed)
+        if not goal.met(search.deployed.score(layers), search.deployed):
+            raise out_of_reach(search, layers, search.deployed)
+        return None
 
 
 @dataclass

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
+from pipeline.formats.datasets.dataset import Dataset
 from pipeline.formats.datasets.inputs import Inputs
 from pipeline.formats.datasets.memory import open_memory
-from pipeline.formats.datasets.source import Source
 
 REFERENCE = re.compile(r"(.+\.py|[\w.]+):([^\W\d][\w.]*)")
 
 
-def open_function(reference: str, inputs: Inputs, most: int | None) -> Source:
+def open_function(reference: str, inputs: Inputs, most: int | None) -> Dataset:
     if not (match := REFERENCE.fullmatch(reference)):
         raise UserError(f"{reference!r} names no function. Write module:name or file.py:name.")
     module, name = match.groups()

@@ -8,17 +8,17 @@ import h5py
 import numpy as np
 
 from pipeline.errors import UserError, some
+from pipeline.formats.datasets.dataset import Dataset, Rows, stacked
 from pipeline.formats.datasets.inputs import Inputs
 from pipeline.formats.datasets.raw import from_bytes
-from pipeline.formats.datasets.source import Rows, Source, stacked
 from pipeline.formats.datasets.storage import CHUNK_BYTES, File, Spill, Stored
 from pipeline.graph import Array
 
 
-def open_hdf5(path: Path, inputs: Inputs) -> Source:
+def open_hdf5(path: Path, inputs: Inputs) -> Dataset:
     try:
         with h5py.File(path, "r") as root:
-            return _Reader(path, root).source(inputs)
+            return _Reader(path, root).dataset(inputs)
     except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
         raise UserError(f"Cannot read {path} as an HDF5 file: {error}.") from error
 
@@ -29,7 +29,7 @@ class _Reader:
     def __init__(self, path: Path, root: h5py.File) -> None:
         self.path, self.root, self.file, self.spill = path, root, File.at(path), cache(Spill)
 
-    def source(self, inputs: Inputs) -> Source:
+    def dataset(self, inputs: Inputs) -> Dataset:
         if isinstance(self.root.get("value"), h5py.Group):
             return replace(self.records(self.root["value"], inputs), files=[self.path])
         names: list[str] = []
@@ -41,7 +41,7 @@ class _Reader:
 
         return replace(stacked(shapes, rows, inputs, str(self.path)), files=[self.path])
 
-    def records(self, group: h5py.Group, inputs: Inputs) -> Source:
+    def records(self, group: h5py.Group, inputs: Inputs) -> Dataset:
         keys, raw = [str(i) for i in range(len(inputs))], "rawData" in group.attrs
         records = []
         for index in range(len(group)):
@@ -66,7 +66,7 @@ class _Reader:
         labels = None
         if isinstance(dataset := self.root.get("labels"), h5py.Dataset):
             labels = Rows(dataset.shape or (0,), self.locate(dataset).row)
-        return Source(str(self.path), len(records), read, labels)
+        return Dataset(str(self.path), len(records), read, labels)
 
     def locate(self, dataset: h5py.Dataset) -> Stored:
         """Its place in the file if it lies there plainly, or else that of a decoded copy."""

@@ -11,16 +11,16 @@ from PIL import Image, ImageOps
 
 from pipeline.config.data import ChannelOrder
 from pipeline.errors import UserError
+from pipeline.formats.datasets.dataset import Dataset
 from pipeline.formats.datasets.inputs import Input, Inputs, Unfit
 from pipeline.formats.datasets.preprocessing import Preprocessing, Resize
-from pipeline.formats.datasets.source import Source
 from pipeline.graph import Array
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _DAMAGE = OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError
 
 
-def open_images(folder: Path, files: Sequence[Path], inputs: Inputs, how: Preprocessing) -> Source:
+def open_images(folder: Path, files: Sequence[Path], inputs: Inputs, how: Preprocessing) -> Dataset:
     if not inputs.one_each:
         raise UserError(
             f"{folder} holds images, which feed one input, and the model has {len(inputs)}. "
@@ -37,7 +37,7 @@ def open_images(folder: Path, files: Sequence[Path], inputs: Inputs, how: Prepro
             raise Unfit(f"cannot be read as an image: {error}. Remove or replace it.") from error
 
     names = [path.relative_to(folder).as_posix() for path in files]
-    return Source(str(folder), len(files), read, names=names, slow=True, files=files)
+    return Dataset(str(folder), len(files), read, names=names, slow=True, files=files)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import numpy as np
 
 from pipeline.errors import UserError
 from pipeline.formats.datasets.binding import bind, labels_key
+from pipeline.formats.datasets.dataset import Dataset, Rows, blaming, stacked
 from pipeline.formats.datasets.inputs import Input, Inputs, Unfit
-from pipeline.formats.datasets.source import Rows, Source, blaming, stacked
 from pipeline.formats.datasets.storage import Spill
 from pipeline.graph import Array
 
@@ -21,27 +21,27 @@ MOST_SAMPLES, MOST_BYTES = 100_000, 8 << 30
 
 def open_memory(
     given: Any, labels: Any, inputs: Inputs, where: str, most: int | None = None
-) -> Source:
+) -> Dataset:
     """Whole arrays (one, one for each input, or a mapping by name), or an iterable of samples."""
     try:
         if (columns := _columns(given, inputs)) is None:
-            source = _collected(given, inputs, where, most)
+            dataset = _collected(given, inputs, where, most)
         else:
             arrays = {str(key): _array(values) for key, values in columns.items()}
             shapes = {key: values.shape for key, values in arrays.items()}
             keys = list(arrays) if isinstance(given, list | tuple) else None
-            source = stacked(shapes, lambda key: _rows(arrays[key]), inputs, where, keys)
+            dataset = stacked(shapes, lambda key: _rows(arrays[key]), inputs, where, keys)
         if labels is not None:
-            source = replace(source, labels=_rows(np.atleast_1d(_array(labels))))
+            dataset = replace(dataset, labels=_rows(np.atleast_1d(_array(labels))))
     except Unfit as fault:
         raise UserError(f"{where} {fault}") from fault
-    return replace(source, digest=_digest(source))
+    return replace(dataset, digest=_digest(dataset))
 
 
-def _digest(source: Source) -> str:
+def _digest(dataset: Dataset) -> str:
     digest = hashlib.sha256()
-    arrays = (values for index in range(source.count) for values in source.read(index))
-    for values in chain(arrays, () if source.labels is None else source.labels):
+    arrays = (values for index in range(dataset.count) for values in dataset.read(index))
+    for values in chain(arrays, () if dataset.labels is None else dataset.labels):
         digest.update(f"{values.dtype.str}{values.shape}".encode())
         digest.update(values.tobytes())
     return digest.hexdigest()
@@ -77,7 +77,7 @@ def _columns(given: Any, inputs: Inputs) -> Mapping[Any, Any] | None:
     return {f"array {position}": values for position, values in enumerate(given)}
 
 
-def _collected(given: Any, inputs: Inputs, where: str, most: int | None) -> Source:
+def _collected(given: Any, inputs: Inputs, where: str, most: int | None) -> Dataset:
     """Copies each sample as it comes, since an iterator may reuse its buffers."""
     if not isinstance(given, Iterable) or isinstance(given, str | bytes):
         raise Unfit(f"gave a {type(given).__name__}. Give arrays, or an iterable of samples.")
@@ -91,7 +91,7 @@ def _collected(given: Any, inputs: Inputs, where: str, most: int | None) -> Sour
         if label is not None:
             labels.append(spill.add(label))
     rows = Rows((len(labels),), lambda index: labels[index].read()) if labels else None
-    return Source(where, len(samples), lambda i: [stored.read() for stored in samples[i]], rows)
+    return Dataset(where, len(samples), lambda i: [stored.read() for stored in samples[i]], rows)
 
 
 def unpacked(sample: Any, inputs: Inputs, where: str) -> tuple[list[Array], Array | None]:
@@ -117,12 +117,12 @@ def unpacked(sample: Any, inputs: Inputs, where: str) -> tuple[list[Array], Arra
     return [_array(sample)] * len(inputs), label
 
 
-def open_noise(inputs: Inputs, number: int, seed: int) -> Source:
+def open_noise(inputs: Inputs, number: int, seed: int) -> Dataset:
     def read(index: int) -> list[Array]:
         random = np.random.default_rng([seed % 2**64, index])
         return [_noise(item, random) for item in inputs]
 
-    return Source("data=random", number, read, slow=True, digest=f"noise {number} {seed}")
+    return Dataset("data=random", number, read, slow=True, digest=f"noise {number} {seed}")
 
 
 def _noise(item: Input, random: np.random.Generator) -> Array:

@@ -14,8 +14,8 @@ from typing import IO, Any
 import numpy as np
 
 from pipeline.errors import UserError
+from pipeline.formats.datasets.dataset import Dataset, Rows, stacked
 from pipeline.formats.datasets.inputs import Inputs, Shape
-from pipeline.formats.datasets.source import Rows, Source, stacked
 from pipeline.formats.datasets.storage import CHUNK_BYTES, File, Spill, Stored
 from pipeline.graph import Array
 
@@ -87,7 +87,7 @@ def load_npz(path: Path) -> dict[str, Array]:
     return arrays
 
 
-def open_npy(paths: Mapping[str, Path], inputs: Inputs, where: str) -> Source:
+def open_npy(paths: Mapping[str, Path], inputs: Inputs, where: str) -> Dataset:
     """One file for each named array."""
 
     def shape(path: Path) -> Shape:
@@ -95,8 +95,8 @@ def open_npy(paths: Mapping[str, Path], inputs: Inputs, where: str) -> Source:
             return _Header.read(stream, path.stat().st_size).shape
 
     shapes = {key: shape(path) for key, path in paths.items()}
-    source = stacked(shapes, lambda key: npy_rows(paths[key]), inputs, where)
-    return replace(source, files=list(paths.values()))
+    dataset = stacked(shapes, lambda key: npy_rows(paths[key]), inputs, where)
+    return replace(dataset, files=list(paths.values()))
 
 
 def npy_rows(path: Path) -> Rows:
@@ -108,7 +108,7 @@ def npy_rows(path: Path) -> Rows:
         return _rows(File.at(path), stream.tell(), header)
 
 
-def open_npz(path: Path, inputs: Inputs) -> Source:
+def open_npz(path: Path, inputs: Inputs) -> Dataset:
     def shape(member: zipfile.ZipInfo) -> Shape:
         with archive.open(member) as stream:
             return _Header.read(stream, member.file_size).shape

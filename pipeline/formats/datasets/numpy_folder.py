@@ -6,20 +6,20 @@ from pathlib import Path
 
 from pipeline.errors import UserError, some
 from pipeline.formats.datasets.binding import bind, by_name, labels_key
+from pipeline.formats.datasets.dataset import Dataset, Rows
 from pipeline.formats.datasets.inputs import Inputs
 from pipeline.formats.datasets.memory import unpacked
 from pipeline.formats.datasets.numpy_files import load_npy, load_npz, npy_rows, open_npy
-from pipeline.formats.datasets.source import Rows, Source
 from pipeline.graph import Array
 
 
-def open_numpy_folder(folder: Path, files: Sequence[Path], inputs: Inputs) -> tuple[Source, bool]:
+def open_numpy_folder(folder: Path, files: Sequence[Path], inputs: Inputs) -> tuple[Dataset, bool]:
     """Also says whether each of the source's files is one sample, which a label can then name."""
     where = str(folder)
     if all(path.suffix.lower() == ".npz" for path in files):
         names = [path.relative_to(folder).as_posix() for path in files]
-        source = _named(where, names, lambda index: load_npz(files[index]), inputs)
-        return replace(source, files=files), True
+        dataset = _named(where, names, lambda index: load_npz(files[index]), inputs)
+        return replace(dataset, files=files), True
     if archives := [path.name for path in files if path.suffix.lower() == ".npz"]:
         raise UserError(f"{folder} holds .npy files and also {some(archives, 3)}. Keep one kind.")
     top = {path.stem: path for path in files if path.parent == folder}
@@ -33,9 +33,9 @@ def open_numpy_folder(folder: Path, files: Sequence[Path], inputs: Inputs) -> tu
     first = next(iter(groups.values()))
     if len(first) <= len(inputs) + 1 and "." not in groups and all(by_name(first, inputs, where)):
         samples = list(groups.values())
-        source = _named(where, list(groups), lambda index: _loaded(samples[index]), inputs)
+        dataset = _named(where, list(groups), lambda index: _loaded(samples[index]), inputs)
     elif inputs.one_each and not all(by_name(groups, inputs, where)):
-        source = Source(
+        dataset = Dataset(
             where,
             len(rest),
             lambda index: [load_npy(rest[index])] * len(inputs),
@@ -43,10 +43,12 @@ def open_numpy_folder(folder: Path, files: Sequence[Path], inputs: Inputs) -> tu
             slow=True,
         )
         if labels is None:
-            return replace(source, files=files), True
+            return replace(dataset, files=files), True
     else:
-        source = _by_input(where, groups, inputs)
-    return replace(source, files=files, labels=npy_rows(labels) if labels else source.labels), False
+        dataset = _by_input(where, groups, inputs)
+    return replace(
+        dataset, files=files, labels=npy_rows(labels) if labels else dataset.labels
+    ), False
 
 
 def _loaded(paths: Mapping[str, Path]) -> dict[str, Array]:
@@ -55,7 +57,7 @@ def _loaded(paths: Mapping[str, Path]) -> dict[str, Array]:
 
 def _named(
     where: str, names: list[str], load: Callable[[int], Mapping[str, Array]], inputs: Inputs
-) -> Source:
+) -> Dataset:
     """Each sample has named arrays of its own."""
 
     def sample(index: int) -> tuple[list[Array], Array | None]:
@@ -67,10 +69,10 @@ def _named(
         return found
 
     labels = None if sample(0)[1] is None else Rows((len(names),), label)
-    return Source(where, len(names), lambda index: sample(index)[0], labels, names, slow=True)
+    return Dataset(where, len(names), lambda index: sample(index)[0], labels, names, slow=True)
 
 
-def _by_input(where: str, groups: Mapping[str, Mapping[str, Path]], inputs: Inputs) -> Source:
+def _by_input(where: str, groups: Mapping[str, Mapping[str, Path]], inputs: Inputs) -> Dataset:
     """Each input has a subfolder. Their files pair up in order."""
     columns = {key: list(paths.values()) for key, paths in groups.items()}
     keys = bind({key: load_npy(paths[0]).shape for key, paths in columns.items()}, inputs, where)
@@ -83,7 +85,7 @@ def _by_input(where: str, groups: Mapping[str, Mapping[str, Path]], inputs: Inpu
                 f"{where}: the subfolders {keys[0]} and {key} must hold the same samples, but "
                 f"only one has {some(sorted(first.keys() ^ other.keys()), 3)}."
             )
-    return Source(
+    return Dataset(
         where,
         len(first),
         lambda index: [load_npy(columns[key][index]) for key in keys],

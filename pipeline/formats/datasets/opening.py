@@ -6,6 +6,7 @@ from pathlib import Path
 from pipeline.config.data import DataFormat
 from pipeline.errors import UserError, some
 from pipeline.formats.datasets import detect
+from pipeline.formats.datasets.dataset import Dataset
 from pipeline.formats.datasets.function import open_function
 from pipeline.formats.datasets.inputs import Inputs
 from pipeline.formats.datasets.labels import folder_labels, read_table
@@ -14,7 +15,6 @@ from pipeline.formats.datasets.numpy_folder import open_numpy_folder
 from pipeline.formats.datasets.paths import files_in
 from pipeline.formats.datasets.preprocessing import Preprocessing
 from pipeline.formats.datasets.raw import open_directory, open_list
-from pipeline.formats.datasets.source import Source
 
 
 @dataclass(frozen=True)
@@ -29,25 +29,25 @@ class Request:
     most: int | None = None
 
 
-def open_source(request: Request, inputs: Inputs) -> tuple[Source, DataFormat]:
+def open_dataset(request: Request, inputs: Inputs) -> tuple[Dataset, DataFormat]:
     """The samples as they are stored, and the format that they were found in."""
     text, kind = request.path, request.format
     path, guess = Path(text).expanduser(), kind is DataFormat.auto
     if kind is DataFormat.callable or (guess and detect.names_function(text)):
-        source, kind = open_function(text, inputs, request.most), DataFormat.callable
+        dataset, kind = open_function(text, inputs, request.most), DataFormat.callable
     elif not text or not path.exists():
         raise UserError(f"{request.key}: there is no file or folder {text!r}.")
     elif path.is_dir():
         return _open_folder(path, request, inputs)
     else:
         kind = detect.file_format(path, request.key) if guess else kind
-        source = _open_file(path, kind, request, inputs)
+        dataset = _open_file(path, kind, request, inputs)
     if request.labels_file:
         raise _unlabelled(request)
-    return source, kind
+    return dataset, kind
 
 
-def _open_file(path: Path, kind: DataFormat, request: Request, inputs: Inputs) -> Source:
+def _open_file(path: Path, kind: DataFormat, request: Request, inputs: Inputs) -> Dataset:
     if kind is DataFormat.npz:
         return open_npz(path, inputs)
     if kind is DataFormat.npy:
@@ -61,7 +61,7 @@ def _open_file(path: Path, kind: DataFormat, request: Request, inputs: Inputs) -
     raise UserError(f"{request.key}: the format {kind} needs a folder, and {path} is a file.")
 
 
-def _open_folder(folder: Path, request: Request, inputs: Inputs) -> tuple[Source, DataFormat]:
+def _open_folder(folder: Path, request: Request, inputs: Inputs) -> tuple[Dataset, DataFormat]:
     kind: DataFormat = DataFormat.npy if request.format is DataFormat.npz else request.format
     if kind not in (DataFormat.auto, DataFormat.npy, DataFormat.images, DataFormat.dir):
         raise UserError(f"{request.key}: the format {kind} needs a file, and {folder} is a folder.")
@@ -82,18 +82,18 @@ def _open_folder(folder: Path, request: Request, inputs: Inputs) -> tuple[Source
     if kind is DataFormat.images:
         from pipeline.formats.datasets.images import open_images
 
-        source = open_images(folder, files, inputs, request.preprocessing)
+        dataset = open_images(folder, files, inputs, request.preprocessing)
     elif kind is DataFormat.npy:
-        source, one_each = open_numpy_folder(folder, files, inputs)
+        dataset, one_each = open_numpy_folder(folder, files, inputs)
     else:
-        source = open_directory(folder, files, inputs)
+        dataset = open_directory(folder, files, inputs)
     if table and not one_each:
         raise _unlabelled(request)
     if table:
-        return replace(source, labels=labels, files=[*files, own] if own else files), kind
-    if one_each and source.labels is None:
-        source = replace(source, labels=folder_labels(folder, files, inputs))
-    return source, kind
+        return replace(dataset, labels=labels, files=[*files, own] if own else files), kind
+    if one_each and dataset.labels is None:
+        dataset = replace(dataset, labels=folder_labels(folder, files, inputs))
+    return dataset, kind
 
 
 def _unlabelled(request: Request) -> UserError:

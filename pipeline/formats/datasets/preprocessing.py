@@ -7,11 +7,11 @@ from fractions import Fraction
 
 import numpy as np
 
-from pipeline.choice import Choice
 from pipeline.config.data import ChannelOrder, DataConfig, Interpolation
 from pipeline.errors import UserError
 from pipeline.formats.datasets.inputs import Input
 from pipeline.graph import Array
+from pipeline.util.choice import Choice
 
 MOST_PIXELS_A_SIDE = 16384
 

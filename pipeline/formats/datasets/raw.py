@@ -9,9 +9,9 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from pipeline.errors import UserError, some
+from pipeline.formats.datasets.dataset import Dataset
 from pipeline.formats.datasets.inputs import Input, Inputs, Unfit
 from pipeline.formats.datasets.paths import folded, read_text
-from pipeline.formats.datasets.source import Source
 from pipeline.graph import Array
 
 _WORD = re.compile(r"""[^\s,;"]+""")
@@ -47,14 +47,14 @@ def _read(paths: Sequence[Path], inputs: Inputs) -> list[Array]:
     return list(map(from_bytes, inputs, pieces))
 
 
-def open_directory(folder: Path, files: Sequence[Path], inputs: Inputs) -> Source:
+def open_directory(folder: Path, files: Sequence[Path], inputs: Inputs) -> Dataset:
     names = [path.name for path in files]
-    return Source(
+    return Dataset(
         str(folder), len(files), lambda i: _read([files[i]], inputs), names=names, files=files
     )
 
 
-def open_list(path: Path, inputs: Inputs) -> Source:
+def open_list(path: Path, inputs: Inputs) -> Dataset:
     finder, records, names = _Finder(path.parent), [], []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not _WORD.search(line) or (line.lstrip().startswith("#") and not finder.split(line)[0]):
@@ -73,7 +73,7 @@ def open_list(path: Path, inputs: Inputs) -> Source:
         records.append(found)
         names.append(f"line {number}")
     files = [path, *(file for record in records for file in record)]
-    return Source(
+    return Dataset(
         str(path), len(records), lambda i: _read(records[i], inputs), names=names, files=files
     )
 

@@ -1,0 +1,1 @@
+"""Facts that follow from a graph, without running or changing it."""

@@ -1,0 +1,69 @@
+"""The parts of a model's outputs. A detector's boxes must not hide its scores."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.graph import Trait
+from pipeline.graph.model import Graph
+from pipeline.graph.operator import Operator
+from pipeline.graph.tensor import Array, Tensor
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    output: int
+    tensor: Tensor
+    """The tensor that was joined into the output, or else the output."""
+    mask: Array | None = None
+    """Which elements of the flattened output belong to the part; None for all."""
+
+    def of(self, values: Array) -> Array:
+        """This part of an output. The mask repeats over a larger batch."""
+        if self.mask is None or values.size % self.mask.size:
+            return values
+        return values.reshape(-1, self.mask.size)[:, self.mask]
+
+
+def joined_from(op: Operator) -> list[Tensor]:
+    """The tensors whose elements an operator only puts together or rearranges."""
+    if op.has(Trait.JOINS):
+        return op.operands
+    return op.operands[:1] if op.has(Trait.REARRANGES) else []
+
+
+def output_parts(graph: Graph) -> list[Part]:
+    parts = []
+    for index, output in enumerate(graph.outputs):
+        sources: list[Tensor] = []
+        labels = _labels(graph, output, sources, depth=0).reshape(-1)
+        if len(sources) == 1:
+            parts.append(Part(output.name, index, output))
+        else:
+            parts += [
+                Part(f"{output.name}[{i}: {source.name}]", index, source, labels == i)
+                for i, source in enumerate(sources)
+            ]
+    return parts
+
+
+def _labels(graph: Graph, tensor: Tensor, sources: list[Tensor], depth: int) -> Array:
+    """For each element, the index in `sources` of the tensor that it was joined from."""
+    op, known = graph.producer.get(tensor), len(sources)
+    if op and tensor.is_float and depth < 16:
+        try:
+            if op.has(Trait.JOINS):
+                join = np.stack if op.code == "PACK" else np.concatenate
+                pieces = [_labels(graph, t, sources, depth + 1) for t in op.operands]
+                return np.reshape(join(pieces, op.option("axis", 0)), tensor.shape)
+            if op.has(Trait.RESHAPES):
+                return _labels(graph, op.operands[0], sources, depth + 1).reshape(tensor.shape)
+            if op.code == "TRANSPOSE" and op.operands[1].data is not None:
+                return _labels(graph, op.operands[0], sources, depth + 1).transpose(
+                    op.operands[1].data
+                )
+        except ValueError:
+            del sources[known:]  # The stored shapes of a dynamic model need not agree.
+    sources.append(tensor)
+    return np.broadcast_to(np.int32(known), tensor.shape)

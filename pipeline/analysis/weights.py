@@ -1,0 +1,36 @@
+"""One weight for each buffer, however many operators and signatures read it."""
+
+from dataclasses import dataclass, field
+
+from pipeline.graph import Model, Operator
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A buffer of weights or a lookup table. It gets one mode and one rounding."""
+
+    uses: list[Operator] = field(default_factory=list)
+
+
+def weights_of(model: Model) -> dict[Operator, Weight]:
+    """The weight of each operator that has constant float weights or a constant float table."""
+    by_address: dict[int, Weight] = {}
+    for op in model.operators:
+        if op.has_weights and op.weights.is_float:
+            by_address.setdefault(op.weights.values.ctypes.data, Weight()).uses.append(op)
+    return {op: weight for weight in by_address.values() for op in weight.uses}
+
+
+def sole_users(model: Model) -> set[Operator]:
+    """The weighted operators whose constants can change without storing a buffer twice."""
+    return {
+        op
+        for op, weight in weights_of(model).items()
+        if [use for use in weight.uses if use.layout] == [op]
+        if op.bias is None or (op.bias.is_constant and op.bias.is_float)
+    }
+
+
+def is_gate(op: Operator) -> bool:
+    """A depthwise operator that scales each channel alone. Its one weight is stored exactly."""
+    return op.code == "DEPTHWISE_CONV_2D" and op.operands[1].shape[1:3] == (1, 1)

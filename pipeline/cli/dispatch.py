@@ -1,0 +1,120 @@
+"""Turns the command line into a run, a sweep or one of Hydra's pages.
+
+`hydra.main` composes each config twice and takes no flag between two overrides, so runs and
+sweeps start from Hydra's parts. Those in `_internal` are the reason for the bound on its version.
+"""
+
+import gc
+import os
+import re
+import sys
+from argparse import Namespace
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from io import StringIO
+from pathlib import Path
+from tempfile import TemporaryFile
+
+import hydra
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.utils import configure_log, run_job
+from hydra.errors import ConfigCompositionException, MissingConfigException
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig
+
+from pipeline import __version__
+from pipeline.cli.jobs import single_run
+from pipeline.compose.loader import CONF, as_typed, register
+from pipeline.errors import UserError
+
+
+def dispatch(arguments: list[str]) -> None:
+    if "--version" in arguments:
+        print(f"circle-quant {__version__}")
+        return
+    parser = get_args_parser()
+    parser.prog, parser.usage = "python -m pipeline", "%(prog)s [-m] [KEY=VALUE ...]; see --help"
+    args = parser.parse_intermixed_args(arguments)
+    register()
+    overrides = [as_typed(override, sweep=args.multirun) for override in args.overrides]
+    if args.resolve and not args.cfg:
+        raise UserError("--resolve goes with --cfg. Use --cfg job --resolve.")
+    if sum(map(bool, (args.run, args.multirun, args.cfg, args.info, args.shell_completion))) > 1:
+        raise UserError("Give only one of --run, --multirun, --cfg, --info, --shell-completion.")
+    if args.help:
+        with redirect_stdout(StringIO()) as page, suppress(SystemExit):
+            _show(["hydra/help=examples", "--help"])
+        print(re.sub(r", _\w+", "", page.getvalue()).rstrip())  # Such options are parts of others.
+    elif args.hydra_help or args.cfg or args.info or args.shell_completion:
+        _show([*overrides, *(word for word in arguments if word not in args.overrides)])
+    else:
+        _start(args, overrides)
+
+
+def _show(arguments: list[str]) -> None:
+    sys.argv[1:] = arguments
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves the reporting to us.
+    hydra.main(str(CONF), "config", version_base="1.3")(single_run)()
+
+
+def _start(args: Namespace, overrides: list[str]) -> None:
+    hydra.version.setbase("1.3")
+    search = create_config_search_path(str(Path(args.config_path or CONF).resolve()))
+    if args.config_dir:
+        folder = Path(args.config_dir).resolve()
+        if not folder.is_dir():
+            raise UserError(f"--config-dir: there is no folder {folder}.")
+        search.prepend("command-line", f"user://{folder}", SearchPathQuery("schema"))
+    app, name = Hydra.create_main_hydra2("circle-quant", search), args.config_name or "config"
+    loader = app.config_loader
+    config = _compose(loader, name, overrides, RunMode.MULTIRUN if args.multirun else RunMode.RUN)
+    configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+    context = HydraContext(loader, Callbacks(config))
+    gc.freeze()
+    gc.enable()
+    if args.multirun or config.hydra.mode is RunMode.MULTIRUN:
+        from pipeline.cli.sweep import sweep
+
+        config.hydra.mode = RunMode.MULTIRUN
+        _prepare("hydra.sweep.dir", config.hydra.sweep.dir)
+        sweep(config, context)
+        return
+    config.hydra.mode = RunMode.RUN
+    _prepare("hydra.run.dir", config.hydra.run.dir)
+    context.callbacks.on_run_start(config=config, config_name=name)
+    outcome = run_job(single_run, config, "hydra.run.dir", None, context)
+    context.callbacks.on_run_end(config=config, config_name=name, job_return=outcome)
+    with redirect_stderr(StringIO()):  # Hydra would print the overrides first.
+        _ = outcome.return_value  # Raises what the job raised.
+
+
+def _compose(loader: ConfigLoader, name: str, overrides: list[str], mode: RunMode) -> DictConfig:
+    try:
+        return loader.load_configuration(name, overrides, mode)
+    except MissingConfigException as error:
+        group, _, extra = str(error.missing_cfg_file).rpartition("/")
+        if group == "hydra/launcher" and extra in ("joblib", "ray"):
+            raise UserError(
+                f'{group}={extra} needs an extra. In the checkout: pip install ".[{extra}]"'
+            ) from error
+        raise
+    except ConfigCompositionException:
+        # Several values for one key are no fault if an experiment file asks for a sweep.
+        config = loader.load_configuration(name, overrides, RunMode.MULTIRUN)
+        if config.hydra.mode is not RunMode.MULTIRUN:
+            raise
+        return config
+
+
+def _prepare(key: str, folder: str) -> None:
+    """Hydra would meet an unwritable folder while it opens the log, and end in a traceback."""
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {folder}: {error.strerror}. Set {key} to a folder that you can write."
+        ) from error

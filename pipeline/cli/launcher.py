@@ -1,0 +1,144 @@
+"""Stands between a sweeper and its launcher, so that no job can end the sweep."""
+
+import logging
+import multiprocessing
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus, filter_overrides
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from pipeline.cli.jobs import WORST, SweepTask, record_failure
+from pipeline.cli.threads import launcher_name, threads_for_each
+from pipeline.compose.loader import CONFIG_FAULTS, explain
+from pipeline.errors import UserError
+from pipeline.report.sweep_table import Job
+
+Batch = Sequence[Sequence[str]]
+
+_FAULTS = (*CONFIG_FAULTS, UserError, OSError)
+# What joblib and Ray raise for a worker that died. Both are optional, hence by name.
+_DEATHS = ("TerminatedWorkerError", "WorkerCrashedError", "OutOfMemoryError", "NodeDiedError")
+
+
+class Supervisor(Launcher):
+    """A job that does not compose, or that kills its process, fails like any other."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.jobs: list[Job] = []
+
+    def setup(
+        self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
+    ) -> None:
+        assert isinstance(task_function, SweepTask)
+        self.loader, self.task, self.config = hydra_context.config_loader, task_function, config
+        self.launcher = Plugins.instance().instantiate_launcher(
+            hydra_context, task_function, config
+        )
+
+    def launch(self, job_overrides: Batch, initial_job_idx: int) -> Sequence[JobReturn]:
+        if launcher_name(self.config) != "BasicLauncher":
+            start = self._parallel
+        else:
+            start = self._forked if sys.platform == "linux" else self._serial
+        outcomes: list[JobReturn] = []
+        for outcome in start(job_overrides, initial_job_idx):
+            index, saved = len(outcomes), outcome.hydra_cfg
+            number = initial_job_idx + index
+            folder = Path(saved.hydra.runtime.output_dir) if saved else self.directory / str(number)
+            self.jobs.append(Job(number, filter_overrides(job_overrides[index]), folder))
+            outcomes.append(outcome)
+        return outcomes
+
+    def _serial(self, batch: Batch, first: int) -> Iterator[JobReturn]:
+        # It would announce a launch of one job each time.
+        logging.getLogger(type(self.launcher).__module__).addFilter(_names_a_job)
+        for number, overrides in enumerate(batch, first):
+            try:
+                yield from self.launcher.launch([overrides], number)
+            except _FAULTS as error:
+                yield self._failed(number, overrides, _reason(error))
+
+    def _forked(self, batch: Batch, first: int) -> Iterator[JobReturn]:
+        """One child runs the jobs in turn. If it dies, another takes over after that job."""
+        done, forking = 0, multiprocessing.get_context("fork")
+        while done < len(batch):
+            reader, writer = forking.Pipe(duplex=False)
+            child = forking.Process(
+                target=self._serve, args=(batch[done:], first + done, reader, writer)
+            )
+            child.start()
+            writer.close()
+            try:
+                with reader, suppress(EOFError):
+                    while done < len(batch):
+                        yield reader.recv()
+                        done += 1
+            except BaseException:
+                child.terminate()
+                raise
+            finally:
+                child.join()
+            if done < len(batch):
+                code = child.exitcode or 0
+                cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+                yield self._failed(first + done, batch[done], f"Its process died: {cause}.")
+                done += 1
+
+    def _serve(self, batch: Batch, first: int, reader: Connection, writer: Connection) -> None:
+        reader.close()
+        with suppress(KeyboardInterrupt, BrokenPipeError):
+            for outcome in self._serial(batch, first):
+                writer.send(outcome)
+
+    def _parallel(self, batch: Batch, first: int) -> Iterator[JobReturn]:
+        """Launchers number their jobs in a row, so each stretch of sound jobs is one launch."""
+        start = 0
+        for index, overrides in enumerate(batch):
+            try:
+                self.loader.load_sweep_config(self.config, list(overrides))
+            except _FAULTS as error:
+                yield from self._together(batch[start:index], first + start)
+                yield self._failed(first + index, overrides, _reason(error))
+                start = index + 1
+        yield from self._together(batch[start:], first + start)
+
+    def _together(self, batch: Batch, first: int) -> Iterator[JobReturn]:
+        """A dead worker loses the whole launch, so halve that until the culprit is alone."""
+        if not batch:
+            return
+        self.task.threads = threads_for_each(self.config, len(batch))
+        try:
+            yield from self.launcher.launch(batch, first)
+        except Exception as error:
+            kind, half = type(error).__name__, len(batch) // 2
+            if kind not in _DEATHS:
+                raise UserError(f"hydra/launcher failed with {kind}: {error}") from error
+            if half:
+                yield from self._together(batch[:half], first)
+                yield from self._together(batch[half:], first + half)
+            else:
+                yield self._failed(first, batch[0], f"Its process died: {kind}.")
+
+    def _failed(self, number: int, overrides: Sequence[str], reason: str) -> JobReturn:
+        record_failure(self.directory / str(number), reason)
+        print(f"#{number} failed: {reason}", flush=True)
+        outcome = JobReturn(overrides=overrides, status=JobStatus.COMPLETED)
+        outcome.return_value = WORST
+        return outcome
+
+
+def _reason(error: Exception) -> str:
+    return str(explain(error) if isinstance(error, CONFIG_FAULTS) else error)
+
+
+def _names_a_job(record: logging.LogRecord) -> bool:
+    return "#" in record.getMessage()

@@ -1,0 +1,1 @@
+"""Turns YAML files and overrides into a config, with Hydra."""

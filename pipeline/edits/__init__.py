@@ -1,0 +1,1 @@
+"""The four algorithms that change a model that is already quantized."""

@@ -1,0 +1,92 @@
+"""Lowers any model to a float LiteRT one that rounds wherever the original has a grid.
+
+    CONV(uint8) -> t     =>     CONV(float) -> MUL -> ROUND -> MAXIMUM -> MINIMUM -> MUL -> t
+
+XNNPACK runs all of these, so rounding costs a fraction of the float run, at any width.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from pipeline.analysis.divisors import positive_divisors
+from pipeline.graph import DType, Format, Graph, Grid, Model, Operator, Tensor, Trait
+from pipeline.graph.builder import Builder
+from pipeline.graph.operator import Activation
+from pipeline.rewrite.bias import with_bias
+from pipeline.rewrite.circle_ops import LOWERINGS
+
+# LiteRT's resolver has no version 1 of these.
+_FIRST_VERSION = {"BROADCAST_TO": 2}
+
+
+def lower(model: Model, rounding: Mapping[Tensor, Grid] | None = None) -> Model:
+    """`rounding` gives float tensors a grid too. One of int32 rounds without clipping."""
+    graphs = tuple(_Lowering(graph, rounding or {}).run() for graph in model.graphs)
+    return Model(graphs, Format.tflite)
+
+
+def _as_float(tensor: Tensor) -> Tensor:
+    if not tensor.is_quantized:
+        return replace(tensor, grid=None, recorded=None)
+    data = tensor.values if tensor.is_constant else None
+    return replace(tensor, dtype=DType.float32, data=data, grid=None, recorded=None)
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, rounding: Mapping[Tensor, Grid]) -> None:
+        self.graph, self.b = graph, Builder()
+        self.floats = {t: _as_float(t) for t in graph.tensors if t.grid or t.recorded}
+        own = {t: t.grid for t in graph.activations if t.grid and t.is_quantized}
+        self.grids = {**own, **rounding}
+        # A plan guards its divisors, so grids that only preview one do too.
+        self.positive = positive_divisors(graph) & rounding.keys() if rounding else set()
+        for tensor in [op.outputs[0] for op in graph.operators if self.stays_on_grid(op)]:
+            del self.grids[tensor]
+
+    def stays_on_grid(self, op: Operator) -> bool:
+        """Whether an operator only moves values that already lie on its output's grid."""
+        if not op.has(Trait.MOVES) or op.activation or op.outputs[0] not in self.grids:
+            return False
+        moved = [t for t in (*op.operands, op.outputs[0]) if t.is_float or t.is_quantized]
+        return len({(self.grids.get(t), t in self.positive) for t in moved}) == 1
+
+    def run(self) -> Graph:
+        inputs = tuple(self.before_rounding(tensor) for tensor in self.graph.inputs)
+        self.round(inputs, self.graph.inputs)
+        for op in self.graph.operators:
+            outputs = tuple(self.before_rounding(tensor) for tensor in op.outputs)
+            sources = tuple(t and self.floats.get(t, t) for t in op.inputs)
+            version = _FIRST_VERSION.get(op.code, 1)
+            self.operator(replace(op, inputs=sources, outputs=outputs, version=version))
+            self.round(outputs, op.outputs)
+        outputs = tuple(self.floats.get(tensor, tensor) for tensor in self.graph.outputs)
+        return Graph(inputs, outputs, tuple(self.b.operators))
+
+    def before_rounding(self, tensor: Tensor) -> Tensor:
+        return tensor.like("") if tensor in self.grids else self.floats.get(tensor, tensor)
+
+    def round(self, raw: tuple[Tensor, ...], tensors: tuple[Tensor, ...]) -> None:
+        for source, tensor in zip(raw, tensors, strict=True):
+            if grid := self.grids.get(tensor):
+                scale, zero = float(grid.scale[0]), int(grid.zero_point[0])
+                low, high = grid.dtype.limits
+                low = zero + 1 if tensor in self.positive else low
+                steps = self.b.map("ROUND", self.b.map("MUL", source, 1 / scale))
+                steps = self.b.map("MINIMUM", self.b.map("MAXIMUM", steps, low - zero), high - zero)
+                self.b.map("MUL", steps, scale, into=self.floats.get(tensor, tensor))
+
+    def operator(self, op: Operator) -> None:
+        b = self.b
+        if op.activation is Activation.TANH and "LSTM" not in op.code and "RNN" not in op.code:
+            # LiteRT's kernels ignore a fused TANH.
+            linear = op.outputs[0].like("")
+            self.operator(replace(op.with_options(fusedActivationFunction=0), outputs=(linear,)))
+            b.map("TANH", linear, into=op.outputs[0])
+        elif op.has(Trait.CONVERTS) and op.operands[0].is_float:
+            b.map("MUL", op.operands[0], 1.0, into=op.outputs[0])
+        elif op.code in LOWERINGS:
+            LOWERINGS[op.code](b, op)
+        elif op.layout:
+            b.operators.append(with_bias(op))
+        else:
+            b.operators.append(op)

@@ -1,0 +1,182 @@
+"""What every format gives, and the one pass that checks it and makes `Samples` of it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import UserError, some
+from pipeline.formats.datasets.binding import bind, labels_key
+from pipeline.formats.datasets.inputs import Input, Inputs, Shape, Unfit
+from pipeline.formats.datasets.storage import Spill
+from pipeline.formats.samples import Sample, Samples
+from pipeline.graph import Array
+from pipeline.util.progress import track
+from pipeline.util.workers import each
+
+
+@dataclass(frozen=True)
+class Rows(Sequence[Array]):
+    """An array that is read one row at a time."""
+
+    shape: Shape
+    read: Callable[[int], Array]
+    slow: bool = False
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read(range(len(self))[index])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Samples as they are stored: an array for each input, of any type and shape."""
+
+    where: str
+    count: int
+    read: Callable[[int], Sequence[Array]]
+    labels: Array | Sequence[Array] | None = None
+    names: Sequence[str] = ()
+    """Of each sample, for messages."""
+    slow: bool = False
+    """Whether reading takes decoding, which is then done once."""
+    files: Sequence[Path] = ()
+    """All that the samples and labels come from."""
+    digest: str | None = None
+    """Stands for the content where no file holds it."""
+
+    def sample(self, index: int, inputs: Sequence[Input] | None = None) -> Sample:
+        """As it is stored, or checked and converted for `inputs`."""
+        with blaming(self.where, index, self.names[index] if self.names else ""):
+            arrays = list(self.read(index))
+            return list(map(Input.checked, inputs, arrays)) if inputs else arrays
+
+
+@contextmanager
+def blaming(where: str, index: int, name: str = "") -> Iterator[None]:
+    """Names the sample that turns out to be unfit."""
+    try:
+        yield
+    except Unfit as fault:
+        raise UserError(f"{where}: sample {index}{name and f' ({name})'} {fault}") from fault
+
+
+def stacked(
+    shapes: Mapping[str, Shape],
+    rows: Callable[[str], Rows],
+    inputs: Inputs,
+    where: str,
+    keys: Sequence[str] | None = None,
+) -> Dataset:
+    """Named arrays with the sample axis first. `rows` opens those that are needed."""
+    keys = keys or bind({key: shape[1:] for key, shape in shapes.items()}, inputs, where)
+    labels = labels_key(shapes, inputs)
+    used = list(dict.fromkeys(keys if labels is None else [*keys, labels]))
+    counts = {key: shapes[key][0] if shapes[key] else "no sample axis" for key in used}
+    if len(set(counts.values())) > 1 or not shapes[keys[0]]:
+        raise UserError(
+            f"{where}: the arrays must hold the same number of samples along their first axis, but "
+            f"{some(f'{key!r} has {count}' for key, count in counts.items())}."
+        )
+    opened = {key: rows(key) for key in used}
+    columns = [opened[key] for key in keys]
+    return Dataset(
+        where,
+        len(columns[0]),
+        lambda index: [column.read(index) for column in columns],
+        None if labels is None else opened[labels],
+        slow=any(column.slow for column in columns),
+    )
+
+
+def samples_of(dataset: Dataset, inputs: Inputs, most: int | None = None) -> Samples:
+    """Checks every sample now, so that a fault shows before any long work."""
+    if not dataset.count:
+        raise UserError(f"{dataset.where} holds no samples.")
+    if dataset.labels is not None and len(dataset.labels) != dataset.count:
+        raise UserError(
+            f"{dataset.where} has {len(dataset.labels)} labels for {dataset.count} samples. "
+            "Give one for each sample, or none."
+        )
+    first = dataset.sample(0)
+    dataset = replace(dataset, labels=_labels(dataset))
+    if (size := inputs.rows_per_sample([values.shape for values in first])) > 1:
+        dataset = _in_batches(dataset, inputs, size)
+
+    def converted(index: int) -> Sample:
+        return list(map(Input.converted, inputs, dataset.read(index)))
+
+    samples = Samples(converted, range(dataset.count), dataset.labels, dataset.digest)
+    if most is not None:
+        samples = samples.spread(most)
+    found = (each if dataset.slow else map)(lambda i: dataset.sample(i, inputs), samples.indices)
+    progress = track(found, "read samples", len(samples))
+    if not dataset.slow:
+        for _ in progress:
+            pass
+        return samples
+    spill = Spill()
+    kept = {i: list(map(spill.add, x)) for i, x in zip(samples.indices, progress, strict=True)}
+    return replace(samples, read=lambda index: [stored.read() for stored in kept[index]])
+
+
+def note_unscaled(dataset: Dataset, inputs: Inputs) -> None:
+    """Forgotten normalization can saturate a model's outputs, which then score very well."""
+    for item, values in zip(inputs, dataset.sample(0), strict=True):
+        if item.tensor.is_float and (
+            values.dtype == np.uint8 or (len(item.shape) == 4 and _like_pixels(values))
+        ):
+            inputs.note(
+                f"{dataset.where} holds whole numbers within 0 to 255, which feed the float {item} "
+                "unscaled. If the model was trained on normalized values, normalize the samples."
+            )
+
+
+def _like_pixels(values: Array) -> bool:
+    if values.dtype.kind not in "iuf" or not values.size:
+        return False
+    return bool(values.min() >= 0 and 16 <= values.max() <= 255 and (values % 1 == 0).all())
+
+
+def _in_batches(dataset: Dataset, inputs: Inputs, size: int) -> Dataset:
+    """For a model with a fixed batch of several rows, joins samples that are one row each."""
+    count, left = divmod(dataset.count, size)
+    if left:
+        raise UserError(
+            f"{dataset.where} holds {dataset.count} samples without a batch axis, and the model's "
+            f"{inputs[0]} takes the shape {list(inputs[0].shape)}. Give a multiple of {size}."
+        )
+    inputs.note(f"The model takes batches of {size}, so {size} rows of the data make one sample.")
+    singles = [item.one_row() for item in inputs]
+
+    def read(index: int) -> Sample:
+        rows = (dataset.sample(index * size + k, singles) for k in range(size))
+        return [np.concatenate(column) for column in zip(*rows, strict=True)]
+
+    labels, joined = dataset.labels, None
+    if labels is not None:
+        joined = Rows((count,), lambda i: np.array([labels[i * size + k] for k in range(size)]))
+    return replace(dataset, count=count, read=read, labels=joined, names=(), slow=True)
+
+
+def _labels(dataset: Dataset) -> Array | Sequence[Array] | None:
+    """Class numbers are held in memory, as integers. Larger labels, such as masks, are not."""
+    labels = dataset.labels
+    if labels is None:
+        return None
+    if np.size(labels[0]) != 1:
+        if not dataset.slow:
+            return labels
+        kept = list(map(Spill().add, labels))
+        return Rows((len(kept),), lambda index: kept[index].read())
+    found = np.concatenate([np.ravel(label) for label in labels])
+    if len(found) != dataset.count:
+        return labels  # Samples with batches of several sizes.
+    with np.errstate(invalid="ignore"):
+        whole = found.dtype.kind in "biuf" and (found.astype(np.int64) == found).all()
+    return found.astype(np.int64) if whole else found

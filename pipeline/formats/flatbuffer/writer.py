@@ -1,0 +1,261 @@
+"""Writes `.circle` and `.tflite` files without copying the weights."""
+
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import UserError
+from pipeline.formats.flatbuffer.attachments import append_attachments, attachments_size
+from pipeline.formats.flatbuffer.packing import stored_bytes
+from pipeline.formats.flatbuffer.schema import (
+    CIRCLE_FIELDS,
+    EXTENDED_CODE,
+    HUFFMAN,
+    IDENTIFIERS,
+    TYPE_FIELDS,
+    schema_of,
+)
+from pipeline.formats.flatbuffer.tables import TableBuilder
+from pipeline.graph import Array, DType, Format, Graph, Model, Operator, Options, Signature, Tensor
+
+ALIGNMENT = 16
+# A FlatBuffer ends at 2 GB. Past this many bytes of weights, buffers are stored by file offset.
+INLINE_LIMIT = 2**31 - 2**26
+
+
+def write_model(model: Model, path: Path) -> None:
+    with path.open("wb") as file:
+        file.writelines(_chunks(model))
+        append_attachments(file, model.attachments)
+
+
+def serialize(model: Model) -> bytes:
+    """The model's file, less its attachments."""
+    return b"".join(_chunks(model))
+
+
+def file_size(model: Model) -> int:
+    """The size of what `write_model` writes."""
+    return sum(map(len, _chunks(model))) + attachments_size(model.attachments)
+
+
+def _chunks(model: Model) -> Iterator[bytes | memoryview]:
+    """The tables, then each buffer: aligned, and after its length."""
+    buffers = Buffers()
+    tables = _Tables(model, buffers).finish()
+    # Offsets count from the file's start, so they must wait for the size of the tables.
+    yield tables if buffers.inline else _Tables(model, buffers).finish(len(tables))
+    end = 0
+    for start, content in zip(buffers.starts, buffers.contents, strict=True):
+        yield bytes(start - 4 - end) + struct.pack("<I", len(content) % 2**32)
+        yield content.data
+        end = start + len(content)
+    # XNNPACK may read a little past the end of a buffer.
+    yield bytes(ALIGNMENT + -end % ALIGNMENT)
+
+
+class Buffers:
+    """The bytes that follow the tables. Equal constants share them."""
+
+    def __init__(self) -> None:
+        self.contents: list[Array] = []
+        self.starts: list[int] = []
+        self.end = 0
+        self.known: dict[tuple[int, ...], int] = {}
+
+    @property
+    def inline(self) -> bool:
+        return self.end < INLINE_LIMIT
+
+    def index(self, content: Array) -> int | None:
+        if not len(content):
+            return None
+        # A few bytes tell most contents apart; the rest are hashed whole.
+        key: tuple[int, ...] = len(content), hash(content[:: len(content) // 256 | 1].tobytes())
+        while index := self.known.get(key):
+            if _same(self.contents[index - 1], content):
+                return index
+            key = *key, zlib.crc32(content.data)
+        self.contents.append(content)
+        self.starts.append(self.end + 4 + -(self.end + 4) % ALIGNMENT)
+        self.end = self.starts[-1] + len(content)
+        self.known[key] = len(self.contents)
+        return len(self.contents)
+
+
+def _same(a: Array, b: Array, step: int = 2**20) -> bool:
+    pieces = (slice(start, start + step) for start in range(0, len(a), step))
+    return all(a[piece].tobytes() == b[piece].tobytes() for piece in pieces)
+
+
+class _Tables:
+    def __init__(self, model: Model, buffers: Buffers) -> None:
+        self.model, self.buffers, self.schema = model, buffers, schema_of(model.format)
+        self.b = TableBuilder(self.schema)
+        self.b.Prep(ALIGNMENT, 0)
+        self.codes: dict[tuple[str, str | None, int], int] = {}
+        self.indices: list[dict[Tensor, int]] = []
+        # Few shapes and options differ, and tables may share them.
+        self.shapes: dict[tuple[int, ...] | None, int] = {}
+        self.option_fields: dict[tuple[object, ...], dict[str, int]] = {}
+
+    def finish(self, own_size: int = 0) -> bytes:
+        model, b = self.model, self.b
+        graphs = [self.graph(graph) for graph in model.graphs]
+        metadata = [
+            b.table("Metadata", Name=b.CreateString(name), Buffer=self.buffers.index(content))
+            for name, data in model.metadata
+            for content in [np.frombuffer(data, np.uint8)]
+        ]
+        signatures = [self.signature(signature) for signature in model.signatures]
+        stored = [
+            # The builder measures from its end backwards, so what follows it is negative.
+            b.table("Buffer", Data=4 - start)
+            if self.buffers.inline
+            else b.table("Buffer", Offset=own_size + start, Size=len(content))
+            for start, content in zip(self.buffers.starts, self.buffers.contents, strict=True)
+        ]
+        root = b.table(
+            "Model",
+            Version=3 if model.format is Format.tflite else 0,
+            OperatorCodes=b.tables([self.code(*key) for key in self.codes]),
+            Subgraphs=b.tables(graphs),
+            Description=b.text(model.description),
+            Buffers=b.tables([b.table("Buffer"), *stored]),
+            Metadata=b.tables(metadata) if metadata else None,
+            SignatureDefs=b.tables(signatures) if signatures else None,
+        )
+        b.Finish(root, IDENTIFIERS[model.format])
+        return bytes(b.Output())
+
+    def cannot_hold(self, what: str) -> UserError:
+        return UserError(f"A {self.model.format.value} file cannot hold {what}.")
+
+    def code(self, code: str, custom_code: str | None, version: int) -> Any:
+        if code not in self.schema.codes:
+            raise self.cannot_hold(f"the operator {code}")
+        number = self.schema.codes[code]
+        return self.b.table(
+            "OperatorCode",
+            DeprecatedBuiltinCode=min(number, EXTENDED_CODE),
+            CustomCode=self.b.text(custom_code),
+            Version=version,
+            BuiltinCode=number,
+        )
+
+    def signature(self, signature: Signature) -> Any:
+        b, graph, index = self.b, self.model.graphs[signature.graph], self.indices[signature.graph]
+
+        def side(named: Any, tensors: tuple[Tensor, ...]) -> Any:
+            entries = [(b.CreateString(name), index[tensors[at]]) for name, at in named.items()]
+            return b.tables([b.table("TensorMap", Name=n, TensorIndex=i) for n, i in entries])
+
+        return b.table(
+            "SignatureDef",
+            Inputs=side(signature.inputs, graph.inputs),
+            Outputs=side(signature.outputs, graph.outputs),
+            SignatureKey=b.CreateString(signature.key),
+            SubgraphIndex=signature.graph,
+        )
+
+    def graph(self, graph: Graph) -> Any:
+        b = self.b
+        inner = [t for op in graph.operators for t in op.extra.get("intermediates", ())]
+        index = {tensor: i for i, tensor in enumerate(dict.fromkeys(graph.tensors + inner))}
+        self.indices.append(index)
+        return b.table(
+            "SubGraph",
+            Tensors=b.tables([self.tensor(tensor) for tensor in index]),
+            Inputs=b.numbers([index[tensor] for tensor in graph.inputs]),
+            Outputs=b.numbers([index[tensor] for tensor in graph.outputs]),
+            Operators=b.tables([self.operator(op, index) for op in graph.operators]),
+            Name=b.text(graph.name),
+        )
+
+    def shape(self, sizes: tuple[int, ...] | None) -> Any:
+        if sizes not in self.shapes:
+            self.shapes[sizes] = self.b.numbers(sizes)
+        return self.shapes[sizes]
+
+    def tensor(self, tensor: Tensor) -> Any:
+        b, extra = self.b, tensor.extra
+        kind = extra["type"] if tensor.dtype is DType.other else tensor.dtype.name.upper()
+        if kind not in self.schema.type_numbers:
+            raise self.cannot_hold(f"{kind} tensors")
+        fields: dict[str, Any] = {}
+        if "huffman" in extra:
+            fields = {"Buffer": self.buffers.index(extra["huffman"]), "CompressionType": HUFFMAN}
+        elif tensor.is_constant:
+            fields = {"Buffer": self.buffers.index(stored_bytes(tensor))}
+        if tensor.grid or tensor.recorded:
+            fields["Quantization"] = self.quantization(tensor)
+        if extra:
+            variants = [variant.Pack(b) for variant in extra.get("variantTensors", ())]
+            fields |= {
+                "Sparsity": extra["sparsity"].Pack(b) if tensor.is_sparse else None,
+                "VariantTensors": b.tables(variants) if variants else None,
+                "IsVariable": extra.get("isVariable"),
+                "HasRank": extra.get("hasRank"),
+            }
+        return b.table(
+            "Tensor",
+            Shape=self.shape(tensor.shape),
+            ShapeSignature=self.shape(tensor.shape_signature),
+            Name=b.text(tensor.name),
+            **fields,
+            Type=self.schema.type_numbers[kind] or None,
+        )
+
+    def quantization(self, tensor: Tensor) -> Any:
+        b, grid, (low, high) = self.b, tensor.grid, tensor.recorded or (None, None)
+        return b.table(
+            "QuantizationParameters",
+            Min=b.numbers(low, "<f4"),
+            Max=b.numbers(high, "<f4"),
+            Scale=b.numbers(grid and grid.scale, "<f4"),
+            ZeroPoint=b.numbers(grid and grid.zero_point, "<i8"),
+            QuantizedDimension=grid and grid.axis,
+        )
+
+    def operator(self, op: Operator, index: dict[Tensor, int]) -> Any:
+        b, extra = self.b, op.extra
+        fields = self.options(op.options) if op.options else {}
+        if extra:
+            inner = [index[tensor] for tensor in extra.get("intermediates", ())]
+            fields = {
+                "CustomOptions": b.numbers(extra.get("customOptions"), "u1"),
+                "MutatingVariableInputs": b.numbers(extra.get("mutatingVariableInputs"), "?"),
+                "Intermediates": b.numbers(inner or None),
+                **fields,
+            }
+        key = op.code, op.custom_code, op.version
+        return b.table(
+            "Operator",
+            OpcodeIndex=self.codes.setdefault(key, len(self.codes)),
+            Inputs=b.numbers([-1 if tensor is None else index[tensor] for tensor in op.inputs]),
+            Outputs=b.numbers([index[tensor] for tensor in op.outputs]),
+            **fields,
+        )
+
+    def options(self, options: Options) -> dict[str, int]:
+        """The operator's fields that hold these options."""
+        schema, table, fields = self.schema, options.table, dict(options.fields)
+        values = (tuple(v) if isinstance(v, list | np.ndarray) else v for v in fields.values())
+        key = table, *fields, *values
+        if key not in self.option_fields:
+            for name in TYPE_FIELDS & fields.keys():
+                fields[name] = schema.types.get(fields[name], fields[name])
+            fields |= {circle: fields[n] for n, circle in CIRCLE_FIELDS.items() if n in fields}
+            slot, number = "BuiltinOptions", schema.options.get(table)
+            if number is None:
+                slot, number = "BuiltinOptions2", schema.options2.get(table)
+            if number is None:
+                self.option_fields[key] = {}
+            else:
+                packed = schema.new(table, **fields).Pack(self.b)
+                self.option_fields[key] = {slot: packed, f"{slot}Type": number}
+        return self.option_fields[key]

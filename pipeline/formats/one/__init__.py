@@ -1,0 +1,1 @@
+"""The side files of ONE's and MindSpore's tools."""

@@ -1,0 +1,43 @@
+"""A result beside the float model that it was made from."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pipeline.engine.layer_errors import LayerError, layer_errors, matching_layers
+from pipeline.formats.samples import Samples
+from pipeline.graph import Model
+from pipeline.run.cache import Arrays
+from pipeline.run.context import Run
+
+# Enough to rank the layers, at a small share of a run's time.
+LAYER_SAMPLES = 8
+
+
+@dataclass
+class Comparison:
+    """Measures a result's error layer by layer, when that is first asked for."""
+
+    run: Run
+    reference: Model
+    """The float model whose inner tensors match the result's: refinement rescales some."""
+    result: Model
+    samples: Samples | None
+    key: str
+    """It tells this result from the stage's others in the cache."""
+
+    @cached_property
+    def layer_errors(self) -> list[LayerError]:
+        """The errors on a few of the samples. The list is empty without any."""
+        samples = self.samples
+        if samples is None:
+            return []
+
+        def measure() -> Arrays:
+            found = layer_errors(self.reference, self.result, samples.spread(LAYER_SAMPLES))
+            return {"figures": np.array([(e.signal, e.mse, e.tae, e.mpeir) for e in found])}
+
+        figures = self.run.memo(measure, "layer errors", self.key, shared=True)["figures"]
+        pairs = matching_layers(self.reference, self.result)
+        return [LayerError(*pair, *row) for pair, row in zip(pairs, figures, strict=True)]

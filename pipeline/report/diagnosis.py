@@ -1,0 +1,128 @@
+"""Finds the layers at which an output's accuracy collapses, and why where that is simple."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.analysis.control_flow import feeding
+from pipeline.analysis.parts import Part
+from pipeline.engine.session import Session
+from pipeline.graph import Array, DType, Graph, Operator, Tensor, Trait
+from pipeline.plan.recipe import Recipe
+from pipeline.report.comparison import Comparison
+
+# About what rounding to 8 bits leaves. A fall to this level is no collapse.
+HEALTHY_DB = 40.0
+MOST_BLAMED = 3
+# A channel or a part with this many times the range of a typical one takes 3 bits from it.
+DWARFS = 8
+
+
+@dataclass(frozen=True)
+class Collapse:
+    op: Operator
+    tensor: Tensor
+    quantized: Tensor
+    before_db: float
+    after_db: float
+
+
+def collapses(
+    compared: Comparison, recipe: Recipe | None, part: Part, reached_db: float
+) -> list[Collapse]:
+    """The layers before an output's part whose result is furthest below their worst input."""
+    graph = compared.reference.main
+    errors = {error.tensor: error for error in compared.layer_errors}
+    if recipe and recipe.ranges.observed:
+        # A mask is far from its float values on purpose.
+        limits = recipe.clamped(recipe.scheme.default.activations)
+        cut = {t for t, span in limits.spans.items() if limits.peaks[t] > 4 * max(map(abs, span))}
+        errors = {tensor: error for tensor, error in errors.items() if tensor not in cut}
+    relevant = feeding(graph, part.tensor)
+    levels: dict[Tensor, float] = {}
+    found = []
+    for op in filter(relevant.__contains__, graph.operators):
+        before = min([HEALTHY_DB, *(levels[t] for t in op.operands if t in levels)])
+        for tensor in op.outputs:
+            error = errors.get(tensor)
+            levels[tensor] = error.sqnr_db if error else before
+            if error and error.sqnr_db < before:
+                found.append(Collapse(op, tensor, error.quantized, before, error.sqnr_db))
+    if part.mask is not None and reached_db < (before := levels.get(part.tensor, HEALTHY_DB)):
+        # The join's own figure is that of its large part.
+        join = graph.producer[graph.outputs[part.output]]
+        while not join.has(Trait.JOINS):
+            join = graph.producer[join.operands[0]]
+        if error := errors.get(join.outputs[0]):
+            found.append(Collapse(join, error.tensor, error.quantized, before, reached_db))
+    found.sort(key=lambda c: c.after_db - c.before_db)
+    others = [c for c in found[1:] if c.after_db < min(c.before_db - 3, reached_db + 10)]
+    return [*found[:1], *others][:MOST_BLAMED]
+
+
+def explained(compared: Comparison, found: list[Collapse]) -> list[str]:
+    """The lines of a message that name each collapse, and its cause where that is simple."""
+    samples, graph = compared.samples, compared.reference.main
+    if not found or samples is None:
+        return []
+    near = (t for c in found for t in (c.tensor, *c.op.operands, *_joined(graph, c)))
+    tensors = tuple(dict.fromkeys(t for t in near if t.is_float and not t.is_constant))
+    session = Session.simulating(compared.reference, Graph(graph.inputs, tensors, graph.operators))
+    values = dict(zip(tensors, session.run(samples[0]), strict=True))
+    lines = ["The tensors to blame:"]
+    for c in found:
+        made = compared.result.main.producer[c.quantized]
+        cause = _dwarfed(_joined(graph, c), values) or _cause(c, values, made)
+        line = (
+            f"{c.tensor.name!r} ({c.op.label}) falls from {c.before_db:.0f} to {c.after_db:.0f} dB"
+        )
+        lines.append(f"  {line}: {cause}" if cause else f"  {line}")
+    return lines
+
+
+def _joined(graph: Graph, collapse: Collapse) -> list[Tensor]:
+    """The parts of the join that a layer is, or takes its scale from."""
+    candidates = collapse.op, graph.sole_consumer(collapse.tensor)
+    return next((op.operands for op in candidates if op and op.has(Trait.JOINS)), [])
+
+
+def _dwarfed(parts: list[Tensor], values: dict[Tensor, Array]) -> str | None:
+    peaks = sorted((float(np.abs(values[t]).max(initial=0)), t.name) for t in parts if t in values)
+    if not peaks or peaks[-1][0] <= DWARFS * peaks[0][0]:
+        return None
+    (least, small), (most, large) = peaks[0], peaks[-1]
+    return f"{large!r} reaches {most:.3g} and {small!r} only {least:.3g}, but they are joined"
+
+
+def _cause(collapse: Collapse, values: dict[Tensor, Array], made: Operator) -> str | None:
+    op, tensor = collapse.op, collapse.tensor
+    sources = [t for t in op.operands if t in values]
+    grid = collapse.quantized.grid
+    if grid and op.code == "SOFTMAX" and np.median(values[tensor]) < grid.scale[0]:
+        return f"most of its values are below its fixed step of {grid.scale[0]:.3g}"
+    for candidate in (*sources, tensor):
+        if uneven := _uneven(values[candidate]):
+            return uneven if candidate is tensor else f"in its input {candidate.name!r}, {uneven}"
+    weights = made.weights if made.layout else None
+    if weights and weights.dtype is DType.int4:
+        return "its weights have 4 bits"
+    if weights and weights.grid and len(weights.grid.scale) < tensor.shape[-1]:
+        return "its weights have one scale for all channels"
+    return None
+
+
+def _uneven(values: Array) -> str | None:
+    sizes = np.abs(values[np.isfinite(values)])
+    if not sizes.any():
+        return None
+    if values.ndim > 1 and sizes.size == values.size > values.shape[-1]:
+        peaks = sizes.reshape(-1, values.shape[-1]).max(0)
+        typical = np.quantile(peaks[peaks > 0], 0.5, method="lower")
+        if peaks.max() > DWARFS * typical:
+            return (
+                f"channel {peaks.argmax()} reaches {peaks.max():.3g}, a typical one {typical:.3g}"
+            )
+    typical = np.median(sizes[sizes > 0])
+    if sizes.max() > DWARFS**2 * typical:
+        return f"the largest value is {sizes.max():.3g}, a typical one {typical:.3g}"
+    return None

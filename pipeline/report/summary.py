@@ -1,0 +1,32 @@
+"""The few lines that end a run."""
+
+from pipeline.run.context import Run
+
+
+def summary(run: Run) -> str:
+    record = run.record
+    if "model" not in record:
+        return ""
+    model, cost = record["model"], record["cost"]
+    rows = {"target": f"{record['target']}, for {record['runtimes']}"}
+    if error := record.get("error"):
+        rows["error"] = (
+            f"MAE {error['mae']:.4g}, SQNR {error['worst_output_sqnr_db']:.1f} dB on the worst "
+            f"output, over {error['samples']} {error['split']} samples"
+        )
+        if "top1" in error:
+            rows["top-1"] = f"{error['top1']:.1%} (float {error['top1_float']:.1%})"
+    else:
+        rows["error"] = "not measured: the run had no samples"
+    share = model["bytes"] / record["source"]["bytes"]
+    rows["size"] = (
+        f"{model['bytes']:,} bytes ({share:.0%} of the source), "
+        f"{cost['activation_bytes']:,} bytes of activations at the peak"
+    )
+    rows["wide"] = (
+        f"{cost['wide_mac_share']:.1%} of the multiply-accumulates, "
+        f"{cost['wide_activation_share']:.1%} of the activations"
+    )
+    lines = [*rows.items(), *(("note", note) for note in run.notes)]
+    lines.append(("model", f"{run.directory / model['file']} ({record['seconds']:.1f} s)"))
+    return "\n".join(f"{label:<7}{text}" for label, text in lines)

@@ -1,0 +1,98 @@
+"""A sweep's results, one row for each run."""
+
+import csv
+import io
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from pipeline.errors import UserError
+from pipeline.report.figures import FIGURES, costs_that_vary, figures_of, front, shown
+from pipeline.run.record import read_record
+from pipeline.util.files import write_text
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int
+    overrides: Sequence[str]
+    directory: Path
+
+
+class Row:
+    def __init__(self, job: Job, home: Path) -> None:
+        self.number, self.directory = job.number, job.directory
+        self.folder = (
+            job.directory.relative_to(home) if job.directory.is_relative_to(home) else job.directory
+        )
+        self.settings = {
+            override.key_or_group: "null" if override.value() is None else str(override.value())
+            for override in OverridesParser.create().parse_overrides(list(job.overrides))
+        }
+        try:
+            self.record = read_record(job.directory, "hydra.sweep.dir")
+        except UserError:
+            reason = f"It left no result.json here. Every worker must share the folder {home}."
+            self.record = {"status": "failed", "reason": reason}
+        self.status, self.reason = self.record["status"], self.record.get("reason", "")
+        self.figures = figures_of(self.record) if self.status == "ok" else {}
+        self.on_front = False
+
+
+class Table:
+    def __init__(self, directory: Path, jobs: Sequence[Job]) -> None:
+        self.directory = directory
+        self.rows = [Row(job, directory) for job in jobs]
+        self.failed = [row for row in self.rows if row.status != "ok"]
+        keys = dict.fromkeys(key for row in self.rows for key in row.settings)
+        self.swept = [key for key in keys if len({r.settings.get(key) for r in self.rows}) > 1]
+        self.fixed = {key: self.rows[0].settings[key] for key in keys if key not in self.swept}
+        self.by_model: dict[str, list[Row]] = defaultdict(list)
+        """The runs with an error. Those of different models do not compare."""
+        for row in self.rows:
+            if "mae" in row.figures:
+                self.by_model[row.record.get("source", {}).get("path", "")].append(row)
+        self.costs = costs_that_vary(*([r.figures for r in rs] for rs in self.by_model.values()))
+        for rows in self.by_model.values():
+            for index in front([row.figures for row in rows], self.costs[0]):
+                rows[index].on_front = True
+
+    def write_csv(self) -> None:
+        lines: list[list[Any]] = [
+            ["run", *self.swept, "status", *FIGURES, "front", "directory", "reason"]
+        ]
+        for row in self.rows:
+            settings, figures = map(row.settings.get, self.swept), map(row.figures.get, FIGURES)
+            ending = str(row.on_front).lower(), str(row.folder), row.reason
+            lines.append([row.number, *settings, row.status, *figures, *ending])
+        text = io.StringIO()
+        csv.writer(text).writerows(map(_no_formula, line) for line in lines)
+        write_text(self.directory / "summary.csv", text.getvalue())
+
+    def __str__(self) -> str:
+        keys = "mae", "worst_output_sqnr_db", "wide_mac_share", "bytes"
+        lines = [["run", *self.swept, *(FIGURES[key].label for key in keys), ""]]
+        for row in self.rows:
+            remark = "front" if row.on_front else ""
+            if row.status != "ok":
+                remark = shorten(f"failed: {row.reason}", 70, placeholder=" ...")
+            settings = (row.settings.get(key, "") for key in self.swept)
+            figures = (shown(key, row.figures.get(key)) for key in keys)
+            lines.append([str(row.number), *settings, *figures, remark])
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        aligned = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        return "\n".join(["", *aligned, "", f"summary.csv and report.html are in {self.directory}"])
+
+
+def _no_formula(cell: Any) -> Any:
+    """A spreadsheet takes a cell that starts with an apostrophe as text."""
+    risky = isinstance(cell, str) and re.match(r"[\t\r]|\s*[-+=@]", cell)
+    return f"'{cell}" if risky and not _NUMBER.fullmatch(cell) else cell

@@ -1,0 +1,1 @@
+"""Graph rewrites: functions from a model to an equivalent model."""

@@ -1,0 +1,54 @@
+"""What a rewrite is, and how one is run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+
+from pipeline.errors import UserError
+from pipeline.graph import Graph, Model, Operator
+from pipeline.graph.match import Matcher, matches
+from pipeline.graph.validation import MalformedGraph, checked
+
+Rewrite = Callable[[Model], Model]
+"""It returns the very model that it was given if it finds nothing to change."""
+Changes = Mapping[Operator, Sequence[Operator]]
+"""Operators, each with those that take its place."""
+
+
+def rewritten(model: Model, *rewrites: Rewrite) -> Model:
+    """Run the rewrites in turn, and check the graphs that each one changed."""
+    for rewrite in rewrites:
+        before, model = model, rewrite(model)
+        sound = set(before.operators)
+        try:
+            for graph in model.graphs:
+                if graph not in before.graphs and checked(graph, sound) is not graph:
+                    raise MalformedGraph("the operators are out of order")
+        except MalformedGraph as error:
+            name = getattr(rewrite, "__name__", repr(rewrite))
+            raise UserError(f"The rewrite {name} left a broken graph: {error}.") from error
+    return model
+
+
+def each_graph(change: Callable[[Graph], Graph]) -> Rewrite:
+    """The rewrite that changes each graph of a model on its own."""
+
+    @wraps(change)
+    def rewrite(model: Model) -> Model:
+        graphs = tuple(map(change, model.graphs))
+        return model if graphs == model.graphs else model.with_graphs(graphs)
+
+    return rewrite
+
+
+def each_match(pattern: Callable[[Matcher, Operator], Changes]) -> Rewrite:
+    """The rewrite that makes a pattern's changes. Of two matches that overlap, the first wins."""
+
+    @wraps(pattern)
+    def change(graph: Graph) -> Graph:
+        changes: dict[Operator, Sequence[Operator]] = {}
+        for match in matches(graph, pattern):
+            if changes.keys().isdisjoint(match):
+                changes.update(match)
+        return graph.replacing(changes)
+
+    return each_graph(change)

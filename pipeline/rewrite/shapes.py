@@ -1,0 +1,34 @@
+"""Mends stored shapes that runtimes never read, because they infer their own."""
+
+import math
+from dataclasses import replace
+
+from pipeline.graph import Graph, Operator, Tensor
+
+
+def with_fresh_shapes(graph: Graph) -> Graph:
+    """A dynamic size stored as 0 becomes 1, and RESHAPE of a static input gets its static shape."""
+    fresh: dict[Tensor, Tensor] = {}
+    for tensor in graph.activations:
+        op = graph.producer.get(tensor)
+        if op and op.code == "RESHAPE":
+            shape = _reshaped(op, fresh.get(op.operands[0], op.operands[0]))
+            if shape is not None and shape != tensor.shape:
+                fresh[tensor] = replace(tensor, shape=shape, shape_signature=None)
+                continue
+        if 0 in tensor.shape and tensor.shape_signature:
+            sizes = zip(tensor.shape, tensor.shape_signature, strict=True)
+            fresh[tensor] = replace(tensor, shape=tuple(size or int(s < 0) for size, s in sizes))
+    return graph.rewired(fresh) if fresh else graph
+
+
+def _reshaped(op: Operator, source: Tensor) -> tuple[int, ...] | None:
+    """The output's shape, where the file is enough to know it."""
+    given = op.input(1)
+    wanted = given.data if given else op.option("newShape")
+    if source.is_dynamic or wanted is None or getattr(wanted, "ndim", 1) != 1:
+        return None
+    sizes = [int(size) for size in wanted]
+    rest = source.size // max(abs(math.prod(sizes)), 1)
+    shape = tuple(rest if size == -1 else size for size in sizes)
+    return shape if math.prod(shape) == source.size and min(shape, default=0) > 0 else None

@@ -1,0 +1,1 @@
+"""Calibrated rounding: weights and biases chosen to suit real inputs."""

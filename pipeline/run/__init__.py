@@ -1,0 +1,1 @@
+"""Executes a config: the runner, the run directory and the cache."""

@@ -1,0 +1,117 @@
+"""Results of expensive steps, kept between runs under a hash of what they came from."""
+
+import io
+import os
+import re
+import zipfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.config import CacheConfig
+from pipeline.errors import UserError
+from pipeline.graph import Array
+from pipeline.util.files import replacing
+
+Arrays = Mapping[str, Array]
+
+# Trimming lists the folder, which must stay quick however small the entries are.
+MOST_ENTRIES = 20_000
+# An entry, or the scratch file of one. `cache.dir` may hold the user's own files too.
+_OURS = re.compile(r"(\.?)[0-9a-f]{64}\.entry(\.\w+\.partial)?")
+# A scratch file this much older than the newest entry has lost its writer.
+_ABANDONED_SECONDS = 3600
+
+
+def write_npz(path: Path, arrays: Arrays, comment: bytes = b"") -> None:
+    """As `numpy.savez`, for arrays of any name."""
+    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        archive.comment = comment
+        for name, values in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, values, allow_pickle=False)
+
+
+class Cache:
+    """Entries appear by rename and carry checksums, so parallel jobs need no lock."""
+
+    def __init__(self, config: CacheConfig) -> None:
+        if config.max_bytes < 0:
+            raise UserError(f"cache.max_bytes is {config.max_bytes}. Give 0 or more.")
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+        self.folder = Path(config.dir or home / "circle-quant").expanduser().absolute()
+        self.enabled, self.max_bytes = config.enabled, config.max_bytes
+        self.hits = self.misses = 0
+        self._written: list[Path] = []
+
+    def memo(self, key: Callable[[], str | None], compute: Callable[[], Arrays]) -> Arrays:
+        """What has no key is computed every time."""
+        name = key() if self.enabled else None
+        if name is None:
+            return compute()
+        path = self.folder / f"{name}.entry"
+        if (found := _read(path)) is not None:
+            self.hits += 1
+            with suppress(OSError):
+                os.utime(path)
+            return found
+        self.misses += 1
+        arrays = {name: np.asarray(values) for name, values in compute().items()}
+        if sum(values.nbytes for values in arrays.values()) < self.max_bytes:
+            # A cache that cannot be written only costs time.
+            with suppress(OSError):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                write_npz(path, arrays, _label(path, len(arrays)))
+                self._written.append(path)
+        return arrays
+
+    def take_back(self) -> None:
+        """Remove what this run stored."""
+        _remove(self._written)
+
+    def trim(self) -> None:
+        """Remove the entries used longest ago until the rest fit the limit."""
+        if not self.misses:
+            return
+        files = []
+        with suppress(OSError), os.scandir(self.folder) as listing:
+            for file in listing:
+                if match := _OURS.fullmatch(file.name):
+                    with suppress(OSError):
+                        stat = file.stat()
+                        files.append((stat.st_mtime, stat.st_size, file.name, match[1]))
+        files.sort(reverse=True)
+        total, unwanted = 0, []
+        for count, (used, size, name, scratch) in enumerate(files):
+            if scratch:
+                fits = used > files[0][0] - _ABANDONED_SECONDS
+            else:
+                fits = count < MOST_ENTRIES and total + size <= self.max_bytes
+                total += size * fits
+            if not fits:
+                unwanted.append(self.folder / name)
+        _remove(unwanted)
+
+
+def _label(path: Path, count: int) -> bytes:
+    """What a zip archive's checksums leave out: whose entry this is, and whether it is whole."""
+    return f"{path.stem} {count}".encode()
+
+
+def _read(path: Path) -> Arrays | None:
+    """None for a missing or damaged entry, whichever of its many errors zipfile picks."""
+    with suppress(Exception), zipfile.ZipFile(path) as entry:
+        # Reading a member whole checks its checksum before numpy trusts its header.
+        members = {name.removesuffix(".npy"): entry.read(name) for name in entry.namelist()}
+        if entry.comment == _label(path, len(members)):
+            read = np.lib.format.read_array
+            return {name: read(io.BytesIO(content)) for name, content in members.items()}
+    return None
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()

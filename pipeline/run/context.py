@@ -1,0 +1,140 @@
+"""One run: its directory, its record and its view of the cache."""
+
+import hashlib
+import json
+import logging
+import platform
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import ai_edge_litert
+import hydra
+import numpy as np
+
+import pipeline
+from pipeline.errors import UserError
+from pipeline.graph import Format
+from pipeline.run.cache import Arrays, Cache
+from pipeline.run.inputs import Input
+from pipeline.run.record import FORMAT_VERSION, read_record
+from pipeline.util.files import sha256, write_text
+
+_MODEL_FILES = [f"model{file_format.value}" for file_format in Format]
+log = logging.getLogger("circle-quant")
+
+
+def versions() -> dict[str, str]:
+    modules = {"circle-quant": pipeline, "litert": ai_edge_litert, "numpy": np, "hydra": hydra}
+    found = {name: module.__version__ for name, module in modules.items()}
+    return {**found, "python": platform.python_version()}
+
+
+@cache
+def _code() -> list[object]:
+    """Whatever changes results without changing the config: the source, libraries and machine."""
+    root = Path(pipeline.__file__).parent.parent
+    sources = sorted(
+        path for name in ("pipeline", "stages") for path in (root / name).rglob("*.py")
+    )
+    # Kernels for different instruction sets round differently.
+    processor = platform.machine(), np.show_config("dicts").get("SIMD Extensions")
+    return [sha256(*sources), versions(), processor]
+
+
+class Key:
+    """A hash of its parts, which waits for the hashes of files only when it is read."""
+
+    def __init__(self, *parts: object, known: bool = True) -> None:
+        self.parts = list(parts)
+        """A stage may add to them."""
+        self.known: bool = known and all(part.known for part in parts if isinstance(part, Key))
+        """Whether the parts cover all that the result depends on."""
+        self._hashed = -1, ""
+
+    def __str__(self) -> str:
+        if self._hashed[0] != len(self.parts):
+            parts = [part.result() if isinstance(part, Future) else part for part in self.parts]
+            text = json.dumps(parts, default=str)
+            self._hashed = len(parts), hashlib.sha256(text.encode()).hexdigest()
+        return self._hashed[1]
+
+
+class Run:
+    """What a stage gets beside its artifacts."""
+
+    def __init__(self, directory: Path, cache: Cache) -> None:
+        self.directory, self.cache = directory.absolute(), cache
+        self.record: dict[str, Any] = {"format_version": FORMAT_VERSION, "status": "failed"}
+        """The content of result.json. Stages add to it, and pass nothing to each other in it."""
+        self.config: dict[str, Any] = {}
+        """The run's whole config, for the jobs that start other runs."""
+        self.notes: list[str] = []
+        self.needs_key = self.stage_key = Key()
+        """Of the running stage: its inputs, and those with its own config."""
+        self.on_input: Callable[[str, Path, str], None] | None = None
+        """Hears of each input: its config key, its path and its hash."""
+        self._inputs: dict[str, tuple[Input, Future[str]]] = {}
+        self._hasher = ThreadPoolExecutor(1)
+
+    def note(self, text: str) -> None:
+        """Something that the user should know, for the summary and result.json."""
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def reads(self, key: str, path: Path, *files: Path, travels: bool = True) -> None:
+        """Declare the input of a config key: the file `path`, or the `files` that it stands for.
+
+        A small file that `travels`, and is no model or data set, is copied to the run directory.
+        """
+        if key not in self._inputs:
+            found = Input(path, files)
+            self._inputs[key] = found, self._hasher.submit(found.digest)
+            found.keep(key, self.directory, travels and not key.startswith(("model.", "data.")))
+            if found.copy in (*_MODEL_FILES, "recorded.circle", "huffman.circle"):
+                raise UserError(f"The run would overwrite {path}. Choose another hydra.run.dir.")
+            if self.on_input:
+                self.on_input(key, path, self._inputs[key][1].result())
+        self.depends_on(key, self._inputs[key][1])
+
+    def depends_on(self, *parts: object) -> None:
+        """Declare, for the cache, something else that the running stage's result depends on."""
+        self.stage_key.parts += parts
+
+    def memo(self, compute: Callable[[], Arrays], *parts: object, shared: bool = False) -> Arrays:
+        """Cache a step of the running stage. A `shared` one does not read the stage's config."""
+        key = Key(self.needs_key if shared else self.stage_key, *parts)
+        return self.cache.memo(lambda: str(Key(_code(), key)) if key.known else None, compute)
+
+    def write(self, name: str, text: str) -> None:
+        write_text(self.directory / name, text)
+
+    def finish(self) -> None:
+        inputs = {}
+        for key, (found, digest) in self._inputs.items():
+            if not digest.exception():
+                inputs[key] = {"path": str(found.path), "sha256": digest.result()}
+                inputs[key] |= {"copy": found.copy} if found.copy else {}
+            if found.changed():
+                self.cache.take_back()
+                self.note(f"{key} changed during the run: {found.path}. Run again.")
+        self._hasher.shutdown()
+        self.record |= {"notes": self.notes, "inputs": inputs, "versions": versions()}
+        self.record["cache"] = {"hits": self.cache.hits, "misses": self.cache.misses}
+        self._set_aside_earlier_model()
+        self.write("result.json", json.dumps(self.record, indent=2, default=str) + "\n")
+        self.cache.trim()
+
+    def _set_aside_earlier_model(self) -> None:
+        """In a directory that is used again, an old model must not pass for this run's."""
+        with suppress(UserError, KeyError, OSError):
+            name = read_record(self.directory, "")["model"]["file"]
+            ours = [found.copy for found, _ in self._inputs.values()]
+            if name in _MODEL_FILES and name not in (
+                *ours,
+                self.record.get("model", {}).get("file"),
+            ):
+                (self.directory / name).replace(self.directory / f"earlier.{name}")

@@ -1,1 +1,0 @@
-"""`-m`: the jobs of a sweep, their launcher and their table."""

@@ -1,1 +1,0 @@
-"""The jobs that review configs and runs: check, diff, evaluate and reproduce."""

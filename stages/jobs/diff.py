@@ -1,0 +1,164 @@
+"""job=diff: what changed between two runs, or two experiment files."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from pipeline.api import launch
+from pipeline.compose.loader import compose_file
+from pipeline.config import JobConfig
+from pipeline.errors import UserError
+from pipeline.run.context import Run
+from pipeline.run.record import read_record
+from pipeline.run.runner import MIRROR, frozen, resolve
+from pipeline.stage import Artifacts, Stage
+from stages.jobs.markdown import code, section
+from stages.jobs.overrides import typed_overrides
+
+Record = Mapping[str, Any]
+Changes = dict[str, tuple[Any, Any]]
+
+# The label, the place in result.json and the format of each figure.
+_FIGURES = (
+    ("MAE", "error", "mae", ".4g"),
+    ("SQNR of the worst output, dB", "error", "worst_output_sqnr_db", ".1f"),
+    ("Top-1", "error", "top1", ".1%"),
+    ("Size, bytes", "model", "bytes", ","),
+    ("Peak activations, bytes", "cost", "activation_bytes", ","),
+    ("Wide multiply-accumulates", "cost", "wide_mac_share", ".1%"),
+    ("Wide activations", "cost", "wide_activation_share", ".1%"),
+    ("Conversions", "cost", "conversions", ","),
+)
+
+
+@dataclass
+class Diff(JobConfig, Stage):
+    before_path: str | None = None
+    after_path: str | None = None
+    keys_only: bool = False
+
+    def run(self, run: Run) -> Artifacts:
+        if not self.before_path or not self.after_path:
+            raise UserError(
+                "job=diff needs job.before_path and job.after_path: "
+                "each a run directory or an experiment file."
+            )
+        paths = {"before": self.before_path, "after": self.after_path}
+        for side, text in paths.items():
+            if not Path(text).expanduser().exists():
+                raise UserError(f"job.{side}_path: there is no {text}.")
+        before, after = (self.record(run, side, path) for side, path in paths.items())
+        keys = changed_keys(before, after)
+        layers = _changes(before.get("layers", {}), after.get("layers", {}))
+        parts = [f"## From {code(paths['before'])} to {code(paths['after'])}\n"]
+        parts += [f"{remark}\n" for remark in remarks(before, after)]
+        if figures := figure_rows(before, after):
+            parts.append(section("Result", ("", "Before", "After", "Change"), figures, ""))
+        parts.append(section("Config", ("Key", "Before", "After"), _rows(keys), "No key changed."))
+        if "layers" in before and "layers" in after:
+            unchanged = "No layer's precision changed."
+            parts.append(section("Layers", ("Layer", "Before", "After"), _rows(layers), unchanged))
+        else:
+            layers = {}
+        run.record["diff"] = {"keys": keys, "layers": layers}
+        run.write("diff.md", "\n".join(parts))
+        print("\n".join(parts), end="")
+        return {}
+
+    def record(self, run: Run, side: str, text: str) -> Record:
+        """A run's result.json. An experiment file is run first, in a folder of this run."""
+        path = Path(text).expanduser()
+        if not path.is_dir():
+            overrides = typed_overrides(run)
+            config = compose_file(path, overrides)
+            settings = resolve(config)
+            if self.keys_only:
+                return {"config": frozen(config, settings)}
+            path = run.directory / side
+            with suppress(UserError):  # A failed run is a finding, and has its record too.
+                launch(config, overrides, path)
+        record = read_record(path, f"job.{side}_path")
+        return {"config": record.get("config", {})} if self.keys_only else record
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
+    pairs = {key: (before.get(key), after.get(key)) for key in {**before, **after}}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def changed_keys(*records: Record) -> Changes:
+    """Without the keys that only repeat another, which is listed itself."""
+    configs = [record.get("config", {}) for record in records]
+    written = [_flat(config) for config in configs]
+    values: list[Any] = [OmegaConf.to_container(OmegaConf.create(c), resolve=True) for c in configs]
+    return {
+        key: pair
+        for key, pair in _changes(*map(_flat, values)).items()
+        if not all(key not in side or MIRROR.fullmatch(str(side[key])) for side in written)
+    }
+
+
+def _rows(changes: Changes) -> list[list[str]]:
+    def cell(value: Any) -> str:
+        return code(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+    return [[code(name), *map(cell, pair)] for name, pair in changes.items()]
+
+
+def figure_rows(*records: Record) -> list[list[str]]:
+    rows = []
+    for label, group, key, spec in _FIGURES:
+        old, new = (record.get(group, {}).get(key) for record in records)
+        if old is None and new is None:
+            continue
+        change = "" if None in (old, new) else "none" if old == new else f"{new - old:+{spec}}"
+        change = change.replace("%", " points")
+        if old and new and old != new and spec in (".4g", ","):
+            change += f" ({new / old - 1:+.1%})"
+        rows.append([label, *("" if x is None else format(x, spec) for x in (old, new)), change])
+    return rows
+
+
+def remarks(before: Record, after: Record) -> list[str]:
+    """What a reviewer must know before reading the figures."""
+    found = [
+        f"**The run {side} failed:** {code(record['reason'])}"
+        for side, record in (("before", before), ("after", after))
+        if "reason" in record
+    ]
+
+    def differing(group: str) -> Changes:
+        changes = _changes(before.get(group, {}), after.get(group, {}))
+        return {key: pair for key, pair in changes.items() if None not in pair}
+
+    for key, (old, new) in differing("inputs").items():
+        if old["sha256"] != new["sha256"]:
+            found.append(f"The content of {code(key)} differs.")
+    for name, (old, new) in differing("versions").items():
+        found.append(f"The version of {code(name)} went from {code(old)} to {code(new)}.")
+    if "error" in before and "error" in after and _scored_on(before) != _scored_on(after):
+        found.append("The errors are over different samples. Give both one `data.validation_path`.")
+    if "model" in before and "model" in after and "sha256" not in differing("model"):
+        found.append("The two models are the same, byte for byte.")
+    return found
+
+
+def _scored_on(record: Record) -> object:
+    inputs, data = record["inputs"], record.get("data", {})
+    file = inputs.get("data.validation_path") or inputs.get("data.path") or {}
+    content = data.get("validation_digest") or file.get("sha256") or data.get("digest")
+    return content, data.get("held_back"), record["error"]["samples"]

@@ -1,0 +1,102 @@
+"""job=evaluate: scores a quantized model, from any tool, against its float original."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from reprlib import Repr
+from typing import Any
+
+from pipeline.analysis.cost import cost_of
+from pipeline.config import JobConfig
+from pipeline.engine.layer_errors import layer_errors
+from pipeline.engine.score import Scorer
+from pipeline.errors import UserError
+from pipeline.formats.flatbuffer.reader import read_model
+from pipeline.formats.samples import Data
+from pipeline.graph import Model
+from pipeline.rewrite.normalize import normalize
+from pipeline.run.context import Run
+from pipeline.stage import Artifacts, Stage
+from pipeline.targets.auto import target_for
+from stages.jobs.pairing import paired_with
+
+SHOWN_LAYERS = 10
+FAR_WORSE_DB = 20
+_SHORT = Repr()
+_SHORT.maxstring = 76
+
+
+@dataclass
+class Evaluate(JobConfig, Stage):
+    quantized_path: str | None = None
+    layer_samples: int = 32
+
+    checks = ("model",)
+    needs = ("model", "data")
+
+    def check(self, model: Model) -> None:
+        if self.layer_samples < 0:
+            raise UserError(f"job.layer_samples is {self.layer_samples}. Give 0 or more.")
+        if any(tensor.is_quantized for tensor in model.activations):
+            raise UserError(
+                "model.path is a quantized model. Give the float original there, and the "
+                "quantized one as job.quantized_path."
+            )
+
+    def run(self, run: Run, model: Model, data: Data) -> Artifacts:
+        if not self.quantized_path:
+            raise UserError("job=evaluate needs job.quantized_path: the model to score.")
+        if (samples := data.scoring) is None:
+            raise UserError("job=evaluate needs samples. Set data.path.")
+        path = Path(self.quantized_path).expanduser()
+        source = read_model(path)
+        run.reads("job.quantized_path", path, travels=False)
+        runtime = target_for(source.format).runtime
+        simulated = paired_with(normalize(source), model)
+        scorer = Scorer(model, samples)
+        session = runtime.load(simulated if runtime.is_simulated else paired_with(source, model))
+        run.record |= {
+            "evaluated": {"path": str(path), "bytes": path.stat().st_size},
+            "engine": runtime.name,
+            "error": scorer.summary(scorer.score(session, detailed=True)),
+            "cost": asdict(cost_of(source)),
+        }
+        errors = []
+        if self.layer_samples:
+            errors = layer_errors(model, simulated, samples.spread(self.layer_samples))
+        run.record["layer_errors"] = [
+            {
+                "name": error.tensor.name,
+                "dtype": str(error.quantized.dtype),
+                "sqnr_db": error.sqnr_db,
+                "mse": float(error.mse.mean()),
+                "mpeir": float(error.mpeir.mean()),
+            }
+            for error in errors
+        ]
+        print(self.summary(run.record, len(model.main.producer), run.directory))
+        return {}
+
+    def summary(self, record: dict[str, Any], tensors: int, directory: Path) -> str:
+        error, layers = record["error"], record["layer_errors"]
+        size, wide = record["evaluated"]["bytes"], record["cost"]["wide_mac_share"]
+        lines = [
+            f"error  MAE {error['mae']:.4g}, SQNR {error['worst_output_sqnr_db']:.1f} dB on the "
+            f"worst output, over {error['samples']} samples, by {record['engine']}"
+        ]
+        if "top1" in error:
+            lines.append(f"top-1  {error['top1']:.1%} (float {error['top1_float']:.1%})")
+        lines.append(f"size   {size:,} bytes, {wide:.1%} of the multiply-accumulates wide")
+        if self.layer_samples:
+            worst = sorted(layers, key=lambda layer: layer["sqnr_db"])[:SHOWN_LAYERS]
+            lines.append(
+                f"layers {len(layers)} of {tensors} match by name{'; the worst:' * bool(worst)}"
+            )
+            lines += [
+                f"{x['sqnr_db']:12.1f} dB  {x['dtype']:<8}{_SHORT.repr(x['name'])}" for x in worst
+            ]
+            if worst and worst[0]["sqnr_db"] < error["worst_output_sqnr_db"] - FAR_WORSE_DB:
+                lines.append(
+                    "note   A layer far worse than the outputs may have been rescaled on purpose, "
+                    "as refine.equalize does."
+                )
+        return "\n".join([*lines, f"result {directory / 'result.json'}"])

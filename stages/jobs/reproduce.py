@@ -1,0 +1,98 @@
+"""job=reproduce: makes a run's model again from its directory alone."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import chdir
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from pipeline.config import JobConfig
+from pipeline.errors import UserError
+from pipeline.run.context import Run, versions
+from pipeline.run.record import read_record
+from pipeline.run.runner import resolve, run_stages
+from pipeline.stage import Artifacts, Stage, literal
+
+
+@dataclass
+class Reproduce(JobConfig, Stage):
+    run_path: str | None = None
+    inputs_path: str | None = None
+    strict: bool = True
+
+    def run(self, run: Run) -> Artifacts:
+        if not self.run_path:
+            raise UserError("job=reproduce needs job.run_path: the directory of a run.")
+        directory = Path(self.run_path).expanduser().absolute()
+        if directory.resolve() == run.directory.resolve():
+            raise UserError("job.run_path is this run's own directory. Set another hydra.run.dir.")
+        record = read_record(directory, "job.run_path")
+        if "model" not in record:
+            raise UserError(f"job.run_path: the run in {directory} wrote no model to reproduce.")
+        config = OmegaConf.create({**record["config"], "threads": run.config["threads"]})
+        for key, entry in record["inputs"].items():
+            # A user's stage may declare a file that no key names.
+            if isinstance(OmegaConf.select(config, key), str):
+                OmegaConf.update(config, key, literal(str(self.locate(key, entry, directory))))
+
+        def compare(key: str, path: Path, digest: str) -> None:
+            if (expected := record["inputs"].get(key, {}).get("sha256", digest)) != digest:
+                self.differs(
+                    run,
+                    f"{key} has changed since the run: the hash of {path} was {expected[:12]} "
+                    f"and is {digest[:12]}.",
+                )
+
+        run.on_input = compare
+        # The user's own stages, and the files that they open, are found from where the run began.
+        home = Path(record["working_directory"])
+        if str(home) not in sys.path:
+            sys.path.append(str(home))
+        with chdir(home if home.is_dir() else Path.cwd()):
+            run_stages(config, resolve(config), run)
+        try:
+            self.confirm(run, record, directory)
+        except UserError:
+            (run.directory / run.record.pop("model")["file"]).unlink()
+            raise
+        return {}
+
+    def locate(self, key: str, entry: Mapping[str, str], directory: Path) -> Path:
+        """The run's own copy, the one under job.inputs_path, or the original."""
+        original = Path(entry["path"])
+        places = [directory / entry["copy"]] if "copy" in entry else []
+        if self.inputs_path:
+            places.append(Path(self.inputs_path).expanduser().absolute() / original.name)
+        found = next((place for place in (*places, original) if place.exists()), None)
+        if found is None:
+            raise UserError(
+                f"{key} was {original}, which is gone. "
+                f"Set job.inputs_path to the folder that holds {original.name} now."
+            )
+        return found
+
+    def confirm(self, run: Run, record: Mapping[str, Any], directory: Path) -> None:
+        for prefix in ("", "validation_"):
+            # The samples of a function have a hash only once it has run.
+            before, after = (x.get("data", {}).get(f"{prefix}digest") for x in (record, run.record))
+            if before != after:
+                self.differs(run, f"The samples of data.{prefix}path have changed since the run.")
+        same = run.record["model"]["sha256"] == record["model"]["sha256"]
+        run.record["reproduced"] = {"run": str(directory), "identical": same}
+        if same:
+            run.note(f"The model is that of {directory}, byte for byte.")
+            return
+        now = versions()
+        others = [
+            f"{name} {was}" for name, was in record["versions"].items() if now.get(name) != was
+        ]
+        cause = f"That run had {', '.join(others)}." if others else "The versions are the same."
+        self.differs(run, f"The model differs from that of {directory}. {cause}")
+
+    def differs(self, run: Run, text: str) -> None:
+        if self.strict:
+            raise UserError(f"{text} job.strict=false accepts that.")
+        run.note(text)

@@ -1,0 +1,56 @@
+"""The stage of the six algorithms that need neither samples nor a solver."""
+
+from dataclasses import dataclass
+
+from pipeline.config.stages import BUDGET_KEYS, ERROR_KEYS
+from pipeline.errors import UserError
+from pipeline.graph import Model
+from pipeline.plan.ranges import Ranges
+from pipeline.plan.recipe import Recipe
+from pipeline.plan.solution import Solution
+from pipeline.plan.weights import with_stored_weights
+from pipeline.run.context import Run
+from pipeline.stage import Artifacts
+from pipeline.targets import Target
+from stages.quantize.chain import EDITS, Chain
+
+
+@dataclass
+class DataFree(Chain):
+    borrows = ("solver",)
+    checks = needs = ("source", "model", "target")
+    makes = ("solution", "edits")
+
+    def refuse_solver(self) -> None:
+        solver = self.borrowed["solver"]
+        goals = [key for key in (*ERROR_KEYS, *BUDGET_KEYS) if solver.get(key) is not None]
+        if solver.get("searches") or goals:
+            raise UserError(
+                f"quantize={self.algorithm} has no modes to choose, so it takes no "
+                f"{f'solver.{goals[0]}' if goals else 'solver but solver=none'}. "
+                "Solvers go with quantize=QuantizeWithMinMax; dump.min_sqnr_db sets a floor here."
+            )
+
+    def start(self, source: Model, model: Model) -> Model:
+        """A quantized model is edited as its file has it."""
+        if self.algorithm in EDITS:
+            return source
+        # ONE leaves a layer alone if its weights are integers already.
+        return model if self.guards else with_stored_weights(model, source)
+
+    def check(self, source: Model, model: Model, target: Target) -> None:
+        self.refuse_solver()
+        start = self.start(source, model)
+        if sparse := next((t for t in start.tensors if t.is_sparse and t.is_quantized), None):
+            raise UserError(
+                f"quantize={self.algorithm} cannot edit the sparse integers of {sparse.name!r}. "
+                "Quantize the float model, and name this algorithm in quantize.then."
+            )
+        self.check_algorithms(start, target)
+
+    def run(self, run: Run, source: Model, model: Model, target: Target) -> Artifacts:
+        self.declare(run)
+        start, recipe = self.start(source, model), None
+        if self.algorithm not in EDITS:
+            recipe = Recipe(start, self.scheme(start, target), Ranges({}))
+        return {"solution": Solution(recipe), "edits": self.edits}

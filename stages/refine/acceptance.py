@@ -1,0 +1,123 @@
+"""Tries a step of the refinement on the held-back samples.
+
+Those are few, so a step is judged on the noise that it can change, without the other kind to
+blur the verdict, and on several draws of that noise where the model is small.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from enum import Flag, auto
+from typing import Any
+
+import numpy as np
+
+from pipeline.analysis.proxy_outputs import behind_proxies, with_proxy_outputs
+from pipeline.engine.probe import work_of
+from pipeline.engine.score import Scorer
+from pipeline.engine.session import Session
+from pipeline.formats.samples import Samples
+from pipeline.graph import FLOAT, Grid, Model, Tensor
+from pipeline.plan.groups import groups_of
+from pipeline.plan.recipe import Recipe
+from pipeline.rounding.calibrated import weighted_operators
+from pipeline.run.cache import Arrays
+from pipeline.run.context import Run
+from stages.refine.widening import after_the_last_macs
+
+# A verdict runs the model on at most this many samples, with at most this many draws of the noise.
+_MOST_SAMPLES, _MOST_DRAWS = 64, 8
+# The work of one verdict's further draws; see Probe.work.
+_WORK = 6e9
+# A costly step must bring the error under this share, which chance alone seldom does.
+_CLEAR_GAIN = 0.92
+
+
+class Noise(Flag):
+    activations = auto()
+    weights = auto()
+    both = activations | weights
+    outputs = auto()
+    """That of what follows the last layers, measured after any final SOFTMAX."""
+
+
+class Acceptance:
+    def __init__(self, run: Run, recipe: Recipe, samples: Samples) -> None:
+        self.run = run
+        self.scorer = Scorer(with_proxy_outputs(recipe.model), samples.spread(_MOST_SAMPLES))
+        work = work_of(recipe.model.main.operators, len(self.scorer.samples))
+        self.draws = int(np.clip(_WORK // work, 1, _MOST_DRAWS))
+        self.steps: list[dict[str, Any]] = []
+        self.known: dict[tuple[Recipe, Noise], Arrays] = {}
+
+    def step(
+        self,
+        name: str,
+        noise: Noise,
+        recipe: Recipe,
+        step: Callable[[Recipe], Recipe],
+        *,
+        costly: bool = False,
+        finish: Callable[[Recipe, str], Recipe] = lambda recipe, _: recipe,
+    ) -> Recipe:
+        """The recipe after the step, or else as it was.
+
+        A `costly` step adds work at run time, or leaves less room for unusual samples.
+        Both sides are measured as `finish` leaves them; it gets a name for each.
+        """
+        changed = step(recipe)
+        if changed is recipe:
+            return recipe
+        sides = {f"before {name}": recipe, f"after {name}": changed}
+        before, after = (self.errors(finish(x, label), noise, label) for label, x in sides.items())
+        # Each part of the outputs has a vote too, whatever its size.
+        votes = np.log((after["parts"] + 1e-30) / (before["parts"] + 1e-30))
+        old, new = float(before["mae"]), float(after["mae"])
+        gains = new < _CLEAR_GAIN * old if costly else new <= old
+        # Where there was no error, the samples cannot show that a step is harmless.
+        kept = bool(old > 0 and gains and (len(votes) == 1 or votes.mean() <= 0))
+        errors = {"mae_before": old, "mae_after": new}
+        self.steps.append({"name": name, "kept": kept, "noise": noise.name, **errors})
+        return changed if kept else recipe
+
+    def errors(self, recipe: Recipe, noise: Noise, label: str) -> Arrays:
+        def measure() -> Arrays:
+            model = with_proxy_outputs(
+                _with_rounded_weights(recipe) if Noise.weights in noise else recipe.model
+            )
+            scorer = self.scorer
+            if noise is Noise.outputs:
+                model, scorer = recipe.model, Scorer(recipe.model, scorer.samples)
+            draws = [{}] if noise is Noise.weights else self.roundings(recipe, noise)
+            scores = [scorer.score(Session.simulating(model, None, x)) for x in draws]
+            parts = np.mean([np.sqrt(score.noise) for score in scores], (0, 1))
+            return {"mae": np.mean([score.mae for score in scores]), "parts": parts}
+
+        if (recipe, noise) not in self.known:
+            self.known[recipe, noise] = self.run.memo(measure, label)
+        return self.known[recipe, noise]
+
+    def roundings(self, recipe: Recipe, noise: Noise) -> list[dict[Tensor, Grid]]:
+        """A slightly other scale rounds each value another way. Inputs may lie on their grid."""
+        graph = recipe.model.main
+        inputs, rounded = set(graph.inputs), set(graph.activations) - behind_proxies(graph)
+        if noise is Noise.outputs:
+            rounded = after_the_last_macs(graph)
+        groups = groups_of(recipe, recipe.scheme.default)
+        return [
+            {
+                tensor: replace(g.grid, scale=g.grid.scale * (1 + draw / 200 * jitters))
+                for g in groups
+                for jitters in [not g.fixed and g.tensors[0] not in inputs]
+                for tensor in g.tensors
+                if tensor in rounded
+            }
+            for draw in range(self.draws)
+        ]
+
+
+def _with_rounded_weights(recipe: Recipe) -> Model:
+    changes = {}
+    for op in weighted_operators(recipe.model):
+        if (mode := recipe.resolve(op, recipe.scheme.default)) != FLOAT:
+            changes[op] = [recipe.rounded(op, mode).placed_in(op)]
+    return recipe.model.replacing(changes)

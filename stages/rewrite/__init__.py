@@ -1,0 +1,1 @@
+"""Runs the target's rewrites on the float model."""

@@ -1,0 +1,102 @@
+"""The cheapest choice under each of a falling series of limits on the noise."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline.graph import Array, Mode
+from pipeline.run.cache import Arrays
+from stages.solve.costs import Costs
+from stages.solve.goal import MinSqnr
+from stages.solve.linear import Linear, combined, value_of
+from stages.solve.noise_terms import NoiseTerm
+from stages.solve.program import Program
+from stages.solve.search import Search
+
+# Each 8 steps halve the noise that can be avoided. The last step avoids all that it can.
+STEPS_PER_HALVING, LAST_STEP = 8, 160
+_BUDGET_TRIES = 6
+_VARIATION = 0.6
+
+
+class NoiseLimits:
+    """Solves the program step by step. No step depends on the goal, so a sweep shares them."""
+
+    def __init__(
+        self, search: Search, modes: Sequence[Mode], terms: Sequence[NoiseTerm], costs: Costs
+    ) -> None:
+        self.search, self.program = search, Program(search, modes, terms, costs)
+        self.every_part = isinstance(search.goal, MinSqnr)
+        self.key = repr(modes), self.every_part, vars(search.budget), repr(costs)
+        self.coarsest, self.finest = map(self.program.extreme, (min, max))
+        self.rows = self._noise_rows()
+        self.budget_rows = {key: self.program.budget_rows(key) for key in search.budget.limits}
+        self.solved: dict[tuple[int, int], Array | None] = {}
+
+    def _noise_rows(self) -> list[Linear]:
+        """One for each part of the outputs, or one that follows their mean absolute error."""
+        evaluator, noises = self.search.calibration, self.program.noises
+        score = evaluator.score(self.program.layers(self.coarsest))
+        predicted = np.array([value_of(noise, self.coarsest) for noise in noises]) + 1e-30
+        signal = score.signal.sum(0) + 1e-30
+        if self.every_part:
+            scales = score.noise.sum(0) / signal / predicted
+            return [combined([term]) for term in zip(scales, noises, strict=True)]
+        outputs = [part.output for part in evaluator.scorer.parts]
+        slopes = score.absolute.mean(0) / np.bincount(outputs, signal * predicted)
+        return [combined(zip(slopes[outputs] * signal, noises, strict=True))]
+
+    def noise(self, variables: Array) -> float:
+        return max(value_of(row, variables) for row in self.rows)
+
+    def cheapest(self, step: int, variant: int = 0) -> Array | None:
+        """None if it lies beyond the budget. Other variants are nearly as cheap, and differ."""
+
+        def solve() -> Arrays:
+            found = self._within_budget(step, variant)
+            return {} if found is None else {"variables": found}
+
+        if (step, variant) not in self.solved:
+            kept = self.search.memo(solve, "limit", step, variant, self.key)
+            self.solved[step, variant] = kept.get("variables")
+        return self.solved[step, variant]
+
+    def _within_budget(self, step: int, variant: int) -> Array | None:
+        """The program only estimates sizes. Where the model comes out larger, ask for less."""
+        search, program = self.search, self.program
+        limits = search.budget.limits
+        if step == 0 or (step == LAST_STEP and not limits):
+            return self.coarsest if step == 0 else self.finest
+        rows, room = self.budget_rows, dict(limits)
+        if "max_bytes" in limits:
+            least = search.spent(program.layers(self.coarsest))["max_bytes"]
+            room["max_bytes"] += value_of(rows["max_bytes"][0], self.coarsest) - least
+        for attempt in range(_BUDGET_TRIES):
+            bounds = [(row, room[key]) for key in limits for row in rows[key]]
+            found = self._solve(step, variant, bounds)
+            if found is None:
+                break
+            spent = search.spent(program.layers(found))
+            over = {key: spent[key] - limit for key, limit in limits.items() if spent[key] > limit}
+            if not over:
+                return found
+            for key, excess in over.items():
+                room[key] = max(value_of(row, found) for row in rows[key]) - excess * 1.5**attempt
+        return self.coarsest if step == LAST_STEP else None
+
+    def _solve(self, step: int, variant: int, bounds: list[tuple[Linear, float]]) -> Array | None:
+        program = self.program
+        most = self.noise(self.coarsest) + 1e-30
+        if step == LAST_STEP:
+            # Among choices that are as exact, the cheaper one.
+            thrift = 1e-4 / (value_of(program.cost, self.finest) + 1)
+            terms = [(1 / most, row) for row in self.rows]
+            return program.solve(combined([*terms, (thrift, program.cost)]), bounds)
+        share = 0.5 ** (step / STEPS_PER_HALVING)
+        least = [value_of(row, self.finest) for row in self.rows]
+        limits = [low + share * (most - low) for low in least]
+        cost = program.cost
+        if variant:
+            random = np.random.default_rng([step, variant])
+            cost = {i: x * random.lognormal(0, _VARIATION) for i, x in cost.items()}
+        return program.solve(cost, [*zip(self.rows, limits, strict=True), *bounds])

@@ -1,0 +1,199 @@
+"""Measures what each rounding adds to the noise in the model's outputs."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, reduce
+from operator import or_
+
+import numpy as np
+
+from pipeline.analysis.parts import output_parts
+from pipeline.analysis.proxy_outputs import behind_proxies, with_proxy_outputs
+from pipeline.engine.probe import Change, Probe
+from pipeline.formats.samples import Samples
+from pipeline.graph import FLOAT, Array, DType, Grid, Mode, Model, Operator, Tensor
+from pipeline.graph.arithmetic import activation_grid, round_onto
+from pipeline.graph.tensor import stored
+from pipeline.plan.fill import working_type
+from pipeline.plan.groups import groups_of
+from pipeline.plan.plan import Plan
+from pipeline.plan.recipe import Recipe
+from pipeline.run.cache import Arrays
+from stages.solve.search import Search
+
+# What the probes may take; see Probe.work. Past twice that, neighbours are measured together.
+WORK = 3e11
+_FEWEST_SAMPLES = 3
+# Eight more bits, less the one that goes to headroom.
+_WIDE_NOISE = 4.0**-7
+# The layers of branches and loops are measured in at most this many runs of the whole model.
+_MOST_INNER_RUNS = 16
+
+
+@dataclass(frozen=True)
+class NoiseTerm:
+    """The noise of one rounding. It is there if any of `layers` runs in one of `modes`."""
+
+    layers: Sequence[str]
+    modes: Sequence[str]
+    """The modes, as `str` spells them."""
+    noise: Array
+    """For each part of the outputs, the squared error over the squared float values."""
+    is_weights: bool
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """One rounding to measure, and the shares of its noise that occur in some modes."""
+
+    change: Change
+    operators: Sequence[Operator]
+    shares: Sequence[tuple[Iterable[Mode], float]]
+
+
+def measure_noise(search: Search, modes: Sequence[Mode]) -> list[NoiseTerm]:
+    """The noise terms of a model whose layers may run in these modes."""
+
+    def measure() -> Arrays:
+        terms = [*_entry_terms(search, modes), *_inner_terms(search)]
+        rows = [vars(term) | {"noise": term.noise.tolist()} for term in terms]
+        return {"json": np.frombuffer(json.dumps(rows).encode(), np.uint8)}
+
+    rows = json.loads(search.memo(measure, "noise", repr(modes))["json"].tobytes())
+    return [NoiseTerm(**row | {"noise": np.array(row["noise"])}) for row in rows]
+
+
+def _spelled(modes: Iterable[Mode]) -> list[str]:
+    return sorted(set(map(str, modes)))
+
+
+def _integer_modes(recipe: Recipe, most_bits: int) -> list[Mode]:
+    modes = recipe.scheme.target.modes
+    return [mode for mode in modes if mode.is_integer and mode.activations.bits <= most_bits]
+
+
+def _plain_8_bits(recipe: Recipe) -> Mode:
+    return recipe.scheme.target.levels_like(recipe.scheme.default)[8]
+
+
+def _entry_terms(search: Search, modes: Sequence[Mode]) -> list[NoiseTerm]:
+    recipe = search.recipe_for([_plain_8_bits(search.recipe), *modes])
+    trials = [*_activation_trials(recipe), *_constant_trials(recipe, modes)]
+    noises = _noises(search, [trial.change for trial in trials], search.calibration.scorer.samples)
+    return [
+        NoiseTerm(layers, _spelled(where), noise * share, bool(trial.change.inputs))
+        for trial, noise in zip(trials, noises, strict=True)
+        for layers in [list(dict.fromkeys(op.layer for op in trial.operators))]
+        for where, share in trial.shares
+    ]
+
+
+def _inner_terms(search: Search) -> list[NoiseTerm]:
+    """No probe reaches into a branch or a loop, so its layers go narrow in a model that is not."""
+    model, evaluator = search.recipe.model, search.calibration
+    inner = {op.layer for op in set(model.operators) - set(model.main.operators)}
+    layers = [layer for layer in search.free if layer in inner]
+    size, terms = -(-len(layers) // _MOST_INNER_RUNS), []
+    # Half of the noise counts as that of the weights, which may keep 8 bits in a 16-bit mode.
+    halves = [_spelled(_integer_modes(search.recipe, x)) for x in (8, search.finest.bits[0] // 2)]
+    for start in range(0, len(layers), size or 1):
+        batch = layers[start : start + size]
+        wanted = dict.fromkeys(search.free, search.finest) | dict.fromkeys(batch, search.narrow)
+        score = evaluator.score(search.choice(wanted))
+        added = np.maximum((score.noise - evaluator.widest.noise).sum(0), 0)
+        noise = added / (score.signal.sum(0) + 1e-30) / len(batch)
+        terms += [NoiseTerm([x], modes, noise / 2, False) for x in batch for modes in halves]
+    return terms
+
+
+def _activation_trials(recipe: Recipe) -> list[_Trial]:
+    graph, scheme, narrow = recipe.model.main, recipe.scheme, _plain_8_bits(recipe)
+    shares = [(_integer_modes(recipe, 8), 1.0), (_integer_modes(recipe, 16), _WIDE_NOISE)]
+    borders = zip(
+        (*graph.inputs, *graph.outputs), (*scheme.input_types, *scheme.output_types), strict=True
+    )
+    stuck = {tensor for tensor, dtype in borders if dtype.bits == 8}
+    trials = []
+    for group in groups_of(recipe, narrow):
+        makers = [graph.producer[t] for t in group.tensors if t in graph.producer]
+        readers = [op for t in group.tensors for op in graph.consumers[t]]
+        grid = group.grid
+        kernel = scheme.target.kernel(makers[0], narrow) if makers else None
+        if kernel and kernel.narrow_table and makers[0].has_weights and grid.dtype.bits == 8:
+            # This is the table's grid, whose noise is the table's. A reader would have its own.
+            span = recipe.clamped(grid.dtype).spans[makers[0].outputs[0]]
+            grid = activation_grid(span, grid.dtype, relative=not scheme.one_compatible)
+        # Where 16 bits clip at the same ends, only the rounding can be saved.
+        grid = grid if not scheme.one_compatible else Grid.of(DType.int32, grid.scale)
+        operators = [op for op in (*makers, *readers) if recipe.resolve(op, narrow) != FLOAT]
+        if operators and grid.dtype is not DType.int16 and stuck.isdisjoint(group.tensors):
+            trials.append(_Trial(Change(dict.fromkeys(group.tensors, grid)), operators, shares))
+    return trials
+
+
+def _constant_trials(recipe: Recipe, modes: Sequence[Mode]) -> list[_Trial]:
+    """One trial for each way in which the modes store an operator's constants."""
+    plan_in, trials = cache(recipe.uniform_plan), []
+    candidates = list(dict.fromkeys([_plain_8_bits(recipe), *modes]))
+    for op in recipe.model.main.operators:
+        ways: dict[tuple[DType, object], dict[Mode, Mode]] = defaultdict(dict)
+        for wanted in candidates:
+            if (mode := recipe.resolve(op, wanted)) != FLOAT:
+                stores_weights = op.layout or not mode.is_integer
+                dtype = working_type(recipe.scheme, op, mode)
+                ways[mode.encoding if stores_weights else (dtype, None)][wanted] = mode
+        # The noise of 16-bit constants is a known share of that of 8-bit ones.
+        wide = [mode for key in ways if key[0] is DType.int16 for mode in ways[key].values()]
+        for (dtype, _), users in ways.items():
+            if dtype is not DType.int16 and (
+                inputs := _rounded_constants(plan_in(next(iter(users))), op)
+            ):
+                shares = [([*users.values()], 1.0)]
+                shares += [([*users.values(), *wide], _WIDE_NOISE)] if wide else []
+                trials.append(_Trial(Change(inputs={op: inputs}), [op], shares))
+    return trials
+
+
+def _rounded_constants(plan: Plan, op: Operator) -> dict[int, Tensor]:
+    placed = plan.weights[op].placed_in(op) if op in plan.weights else op
+    inputs = {i: t for i, t in enumerate(placed.inputs) if t and t is not op.input(i)}
+    for index, value in enumerate(plan.uses[op]):
+        if value and value.grid and value.real is not None:
+            integers = round_onto(value.real, value.grid)
+            if not np.allclose(value.grid.real(integers), value.real, rtol=1e-4, atol=0):
+                inputs[index] = stored(value.tensor, integers, value.grid)
+    return inputs
+
+
+def _noises(search: Search, changes: list[Change], samples: Samples) -> Array:
+    """In the steering outputs, scaled so that all together are the narrow model's real noise."""
+    model, last = search.recipe.model, behind_proxies(search.recipe.model.main)
+    direct = np.array([not last.isdisjoint(change.rounding) for change in changes], bool)
+    parts = output_parts(model.main)
+    found = np.zeros((len(changes), len(parts)))
+    steered = with_proxy_outputs(model)
+    by_part = _probed(steered, [c for c, d in zip(changes, direct, strict=True) if not d], samples)
+    found[~direct] = by_part
+    if last:
+        found[direct] = _probed(
+            model, [c for c, d in zip(changes, direct, strict=True) if d], samples
+        )
+        score = search.calibration.narrow
+        real = score.noise.sum(0) / (score.signal.sum(0) + 1e-30)
+        rest = np.maximum(real - found[direct].sum(0), real / 4)
+        found[~direct] *= rest / (found[~direct].sum(0) + 1e-300)
+    return found
+
+
+def _probed(model: Model, changes: list[Change], samples: Samples) -> Array:
+    probe = Probe(model)
+    if not changes:
+        return np.zeros((0, len(probe.parts)))
+    size = int(probe.work(changes, _FEWEST_SAMPLES) // (4 * WORK)) + 1
+    batches = [changes[at : at + size] for at in range(0, len(changes), size)]
+    joined = [reduce(or_, batch) for batch in batches]
+    probe.load(samples.spread(probe.affordable(joined, WORK, _FEWEST_SAMPLES)))
+    sizes = np.array(list(map(len, batches)))
+    return np.repeat(probe.noises(joined, "sensitivity") / sizes[:, None], sizes, axis=0)

@@ -1,0 +1,1 @@
+"""What the tests share: model builders, sample data and the peers' files."""
