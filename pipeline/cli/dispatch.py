@@ -1,8 +1,4 @@
-"""Turns the command line into a run, a sweep or one of Hydra's pages.
-
-`hydra.main` composes each config twice and takes no flag between two overrides, so runs and
-sweeps start from Hydra's parts. Those in `_internal` are the reason for the bound on its version.
-"""
+"""Turns the command line into a run, a sweep or one of Hydra's pages."""
 
 import gc
 import os
@@ -15,18 +11,14 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 import hydra
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
-from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.utils import configure_log, run_job
-from hydra.errors import ConfigCompositionException, MissingConfigException
-from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
+from hydra.types import RunMode
 
 from pipeline import __version__
 from pipeline.cli.jobs import single_run
+from pipeline.compose.hydra_adapter import Loader
 from pipeline.compose.loader import CONF, as_typed, register
 from pipeline.errors import UserError
 
@@ -61,28 +53,23 @@ def _show(arguments: list[str]) -> None:
 
 
 def _start(args: Namespace, overrides: list[str]) -> None:
-    hydra.version.setbase("1.3")
     search = create_config_search_path(str(Path(args.config_path or CONF).resolve()))
     if args.config_dir:
         folder = Path(args.config_dir).resolve()
         if not folder.is_dir():
             raise UserError(f"--config-dir: there is no folder {folder}.")
         search.prepend("command-line", f"user://{folder}", SearchPathQuery("schema"))
-    app, name = Hydra.create_main_hydra2("circle-quant", search), args.config_name or "config"
-    loader = app.config_loader
-    config = _compose(loader, name, overrides, RunMode.MULTIRUN if args.multirun else RunMode.RUN)
+    name, mode = args.config_name or "config", RunMode.MULTIRUN if args.multirun else RunMode.RUN
+    config, context = Loader(search).start(name, overrides, mode)
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
-    context = HydraContext(loader, Callbacks(config))
     gc.freeze()
     gc.enable()
-    if args.multirun or config.hydra.mode is RunMode.MULTIRUN:
+    if config.hydra.mode is RunMode.MULTIRUN:
         from pipeline.cli.sweep import sweep
 
-        config.hydra.mode = RunMode.MULTIRUN
         _prepare("hydra.sweep.dir", config.hydra.sweep.dir)
         sweep(config, context)
         return
-    config.hydra.mode = RunMode.RUN
     _prepare("hydra.run.dir", config.hydra.run.dir)
     context.callbacks.on_run_start(config=config, config_name=name)
     outcome = run_job(single_run, config, "hydra.run.dir", None, context)
@@ -91,26 +78,8 @@ def _start(args: Namespace, overrides: list[str]) -> None:
         _ = outcome.return_value  # Raises what the job raised.
 
 
-def _compose(loader: ConfigLoader, name: str, overrides: list[str], mode: RunMode) -> DictConfig:
-    try:
-        return loader.load_configuration(name, overrides, mode)
-    except MissingConfigException as error:
-        group, _, extra = str(error.missing_cfg_file).rpartition("/")
-        if group == "hydra/launcher" and extra in ("joblib", "ray"):
-            raise UserError(
-                f'{group}={extra} needs an extra. In the checkout: pip install ".[{extra}]"'
-            ) from error
-        raise
-    except ConfigCompositionException:
-        # Several values for one key are no fault if an experiment file asks for a sweep.
-        config = loader.load_configuration(name, overrides, RunMode.MULTIRUN)
-        if config.hydra.mode is not RunMode.MULTIRUN:
-            raise
-        return config
-
-
 def _prepare(key: str, folder: str) -> None:
-    """Hydra would meet an unwritable folder while it opens the log, and end in a traceback."""
+    """Refuse an unwritable folder, on which Hydra would end in a traceback as it opens the log."""
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()

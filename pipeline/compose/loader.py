@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -10,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -23,10 +20,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.compose.user_files import UserSource, read_yaml
+from pipeline.compose import hydra_adapter
+from pipeline.compose.user_files import read_config
 from pipeline.config import schema
 from pipeline.errors import UserError, suggestion
-from pipeline.stage import config_error, literal
+from pipeline.stage import config_error
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the folder inside the package; a checkout has it beside it.
@@ -39,27 +37,26 @@ _FILE_KEY = re.compile(r"\+*([\w.]*(path|_file|_table|\.dir|quant_config)|model\
 _NAMES_KEY = re.compile(r"quantize\.\w*tensor_names|job\.paths")
 _LIST_KEY = re.compile(r"solver\.levels|quantize\.(then|scales|zero_points)|dump\.visq")
 
-_composing = threading.RLock()
-
 
 class _UserConfFirst(SearchPathPlugin):
     """A user's edited copy of a bundled file wins. Other Hydra apps are left alone."""
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         ours = any(Path(element.path) == CONF for element in search_path.get_path())
-        if ours and (folder := user_conf()):
+        folder = Path.cwd() / "conf"
+        if ours and folder.is_dir() and folder.resolve() != CONF:
             search_path.prepend("user", f"user://{folder}")
 
 
 def register() -> None:
-    """Prepare Hydra for the command line."""
+    """Give Hydra the schema, the resolvers and the working directory's conf folder."""
     _register_extensions()
     ConfigStore.instance().store("schema", schema())
 
 
 @cache
 def _register_extensions() -> None:
-    Plugins.instance().register(UserSource)
+    Plugins.instance().register(hydra_adapter.UserSource)
     Plugins.instance().register(_UserConfFirst)
     setup_globals()
     demo = str(DEMO / "model.circle")
@@ -75,64 +72,59 @@ def _register_extensions() -> None:
             OmegaConf.register_new_resolver(name, resolver, use_cache=name == "nonce")
 
 
-def user_conf() -> Path | None:
-    """The working directory's own config folder."""
-    folder = Path.cwd() / "conf"
-    return folder if folder.is_dir() and folder.resolve() != CONF else None
-
-
 @contextmanager
-def _own_store() -> Iterator[ConfigStore]:
-    """Hydra keeps its schemas and version in globals, which a user's own app may be using."""
-    with _composing:
-        _register_extensions()
-        store, base = ConfigStore.instance(), version.VersionBase.instance()
-        theirs = store.repo, base.version_base
-        store.repo = {name: store.repo[name] for name in ("hydra", "_dummy_empty_config_.yaml")}
+def _composing() -> Iterator[ConfigStore]:
+    """Prepare Hydra without disturbing a user's own app, and word its faults as a `UserError`."""
+    with hydra_adapter.private_store() as store:
+        register()
         try:
-            version.setbase("1.3")
-            store.store("schema", schema())
             yield store
         except CONFIG_FAULTS as error:
             raise explain(error) from error
-        finally:
-            store.repo, base.version_base = theirs
 
 
 def compose_config(overrides: Sequence[str]) -> DictConfig:
-    """The config that the command line would make of these overrides."""
-    with _own_store():
+    """Compose the config that the command line would make of these overrides."""
+    with _composing():
         return _compose(overrides)
 
 
 def compose_file(path: Path, overrides: Sequence[str] = ()) -> DictConfig:
-    """The config with this file as its group's choice. A file outside a group is an experiment."""
+    """Compose with this file as its group's option. A file outside a group is an experiment."""
     path = path.absolute()
     group = next((p for p in path.parents[:2] if p.name and (CONF / p.name).is_dir()), None)
     bundled = group is not None
     group = group or (path.parent if path.parent.parent.name == "conf" else None)
-    with _own_store() as store:
+    with _composing() as store:
         if group and path.suffix == ".yaml" and path.is_file():
             name = path.relative_to(group).with_suffix("").as_posix()
             choice = f"{'' if bundled else '+'}{group.name}={quoted(name)}"
             return _compose([*overrides, choice], group.parent)
-        store.store("_file", read_yaml(path, is_global=True)[0], "experiment", "_global_")
+        keys, _ = read_config(path, "experiment", hydra_adapter.parse_header)
+        store.store("_file", keys, "experiment", "_global_")
         return _compose([*overrides, "experiment=_file"])
 
 
 def _compose(overrides: Sequence[str], folder: Path | None = None) -> DictConfig:
-    search_path = create_config_search_path(str(CONF))
+    search_path = hydra_adapter.create_config_search_path(str(CONF))
     if folder:
         search_path.prepend("user", f"user://{folder}")
-    loader = ConfigLoaderImpl(search_path)
+    loader = hydra_adapter.Loader(search_path)
     config = loader.load_configuration("config", list(map(as_typed, overrides)), RunMode.RUN, False)
     with open_dict(config):
         del config["hydra"]
     return config
 
 
+def typed_overrides(directory: Path) -> list[str]:
+    """Return the overrides other than `job.*`, if the command line started the run there."""
+    if not HydraConfig.initialized() or Path(HydraConfig.get().runtime.output_dir) != directory:
+        return []
+    return [text for text in HydraConfig.get().overrides.task if not re.match(r"\+*job[.=]", text)]
+
+
 def quoted(text: str) -> str:
-    """In Hydra's quotes only the backslashes before a quote, or at the end, are escapes."""
+    """Quote text for Hydra, where only backslashes before a quote or at the end are escapes."""
     escaped = re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + (m[2] and r"\'"), text)
     return f"'{escaped}'"
 
@@ -140,25 +132,15 @@ def quoted(text: str) -> str:
 def as_typed(override: str, *, sweep: bool = False) -> str:
     """Quote the paths and names that Hydra's grammar would misread, and bracket bare lists."""
     key, equals, value = override.partition("=")
-    if key == "quantize" and (several := re.fullmatch(r"\[(\w+), *(.*)\]", value)):
-        chain = "quantize={} quantize.then=[{}]".format(*several.groups())
-        raise UserError(f"quantize takes one algorithm. Chain them as {chain}.")
-    exists = os.path.exists(value)  # noqa: PTH110 - also takes a name that is too long
-    if not equals or value in ("", "null") or (not exists and re.match("""\\[?['"]""", value)):
+    if not equals or value in ("", "null") or re.match("""\\[?['"]""", value):
         return override
+    items = value.split(",") if sweep else [value]
     if _LIST_KEY.fullmatch(key) and re.fullmatch(r"[\w.,+ -]+", value):
-        items = value.split(",") if sweep else [value]
         return f"{key}={','.join(item if item == 'null' else f'[{item}]' for item in items)}"
     if _NAMES_KEY.fullmatch(key):
-        if exists:
-            return f"{key}=[{quoted(literal(value))}]"
         names = value[1:-1] if value[0] + value[-1] == "[]" else value
         return f"{key}=[{','.join(quoted(name.strip()) for name in names.split(',') if name)}]"
-    if not _FILE_KEY.fullmatch(key):
-        return override
-    if exists:
-        return f"{key}={quoted(literal(value))}"
-    return f"{key}={','.join(map(quoted, value.split(',') if sweep else [value]))}"
+    return f"{key}={','.join(map(quoted, items))}" if _FILE_KEY.fullmatch(key) else override
 
 
 def _missing_option(error: MissingConfigException) -> str | None:
@@ -170,6 +152,8 @@ def _missing_option(error: MissingConfigException) -> str | None:
         return f"{top}= names a config. For a file, write {top}.path=FILE."
     if top == "experiment" and (meant := group.removeprefix("experiment/")) in schema():
         return f"Under an experiment's `defaults:`, write `- override /{meant}: {name}`."
+    if group == "hydra/launcher" and name in ("joblib", "ray"):
+        return f'{group}={name} needs an extra. In the checkout: pip install ".[{name}]"'
     if not error.options:
         return None
     options = [option for option in error.options if not option.startswith("_")]
@@ -180,7 +164,7 @@ def _missing_option(error: MissingConfigException) -> str | None:
 
 
 def explain(error: Exception) -> UserError:
-    """What went wrong while Hydra composed a config, with the allowed values."""
+    """Say what went wrong while Hydra composed a config, and which values are allowed."""
     if isinstance(error, OverrideParseException):
         return UserError(
             f"Cannot read the argument {error.override!r}. Write key=value, such as "

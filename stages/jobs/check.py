@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.compose.loader import compose_file
+from pipeline.compose.loader import compose_file, typed_overrides
 from pipeline.config import CacheConfig, JobConfig
 from pipeline.errors import UserError
 from pipeline.formats.datasets.detect import names_function
@@ -18,7 +18,6 @@ from pipeline.run.cache import Cache
 from pipeline.run.context import Run
 from pipeline.run.runner import Settings, order, resolve, stage_groups
 from pipeline.stage import Artifacts, Stage, make_stage
-from stages.jobs.overrides import typed_overrides
 
 # These stages only open files, so a check runs them.
 _OPENING = ("load", "target", "data")
@@ -91,7 +90,7 @@ class Check(JobConfig, Stage):
             findings = found[str(path or "the command line")] = Findings()
             with tempfile.TemporaryDirectory() as folder, findings.noting():
                 if path:
-                    config = compose_file(path, typed_overrides(run))
+                    config = compose_file(path, typed_overrides(run.directory))
                 else:
                     config = OmegaConf.create({**run.config, "job": asdict(JobConfig())})
                 findings.examine(config, Run(Path(folder), Cache(CacheConfig(enabled=False))))

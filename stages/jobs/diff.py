@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from pipeline.api import launch
-from pipeline.compose.loader import compose_file
+from pipeline.compose.loader import compose_file, typed_overrides
 from pipeline.config import JobConfig
 from pipeline.errors import UserError
 from pipeline.run.context import Run
@@ -18,7 +18,6 @@ from pipeline.run.record import read_record
 from pipeline.run.runner import MIRROR, frozen, resolve
 from pipeline.stage import Artifacts, Stage
 from stages.jobs.markdown import code, section
-from stages.jobs.overrides import typed_overrides
 
 Record = Mapping[str, Any]
 Changes = dict[str, tuple[Any, Any]]
@@ -74,7 +73,7 @@ class Diff(JobConfig, Stage):
         """A run's result.json. An experiment file is run first, in a folder of this run."""
         path = Path(text).expanduser()
         if not path.is_dir():
-            overrides = typed_overrides(run)
+            overrides = typed_overrides(run.directory)
             config = compose_file(path, overrides)
             settings = resolve(config)
             if self.keys_only:

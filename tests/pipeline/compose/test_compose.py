@@ -10,6 +10,7 @@ from pipeline.compose.loader import CONF, DEMO, as_typed, compose_config
 from pipeline.errors import UserError
 from pipeline.run.runner import execute, resolve
 from tests.support.nets import classifier
+from tests.support.shared import ROOT
 
 
 @pytest.fixture
@@ -99,6 +100,10 @@ def test_a_wrong_override_names_what_is_allowed(tmp_path, override, hint):
         ("solver.side: front\n", ["solver.side", "under"]),
         ("defaults:\n  - override /solver: bisect\n", ["bisection"]),
         ("defaults:\n  - solver: bisection\n", ["override /solver: bisection"]),
+        (
+            "defaults:\n  - override /quantize: [QuantizeWithMinMax, Requantize]\n",
+            ["quantize=QuantizeWithMinMax quantize.then=[Requantize]"],
+        ),
         ("solver:\n  levels: 8\n", ["solver.levels is 8", "[8]"]),
         ("seed: ${sead}\n", ["seed", "sead"]),
     ],
@@ -213,13 +218,12 @@ AWKWARD = [
     'say "x"',
     "lr=0.1",
     "모델é",
-    "${x}",
     "a\\b",
     "#1: *",
 ]
 
 
-@pytest.mark.parametrize("name", [*AWKWARD, "'quoted'", "['a']", "1e3", "null", "a\\${x}"])
+@pytest.mark.parametrize("name", [*AWKWARD, "1e3", "null"])
 def test_a_path_works_as_typed(conf, run, tmp_path, name):
     (tmp_path / name).mkdir()
     classifier(tmp_path / name)
@@ -234,6 +238,24 @@ def test_awkward_paths_on_the_command_line(cli, tmp_path):
     done = cli(*classifier(tmp_path / name), "experiment=fast", "hydra.run.dir=my run (é), [1]")
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "my run (é), [1]/model.tflite").exists()
+
+
+def test_an_override_means_the_same_whatever_files_exist(conf, tmp_path):
+    (tmp_path / "a,b").touch()
+    assert as_typed("model.path=a,b", sweep=True) == "model.path='a','b'"
+    assert compose_config(["job=check", "job.paths=['a,b']"]).job.paths == ["a,b"]
+    assert compose_config([r"model.path=\${x}/net.tflite"]).model.path == "${x}/net.tflite"
+
+
+def test_an_algorithms_file_may_build_on_another(conf):
+    conf("quantize/mine.yaml", "defaults:\n  - QuantizeWithMinMax\nweight_bits: 4\n")
+    assert compose_config(["quantize=mine"]).quantize.weight_bits == 4
+
+
+def test_one_module_alone_uses_hydras_internals():
+    files = [path for name in ("pipeline", "stages") for path in (ROOT / name).rglob("*.py")]
+    users = [path for path in files if "hydra._internal" in path.read_text("utf-8")]
+    assert users == [ROOT / "pipeline/compose/hydra_adapter.py"]
 
 
 def test_a_quoted_path_is_still_hydras(conf):
