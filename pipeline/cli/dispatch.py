@@ -11,14 +11,13 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 import hydra
-from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.utils import configure_log, run_job
 from hydra.types import RunMode
 
 from pipeline import __version__
 from pipeline.cli.jobs import single_run
-from pipeline.compose.hydra_adapter import Loader
+from pipeline.compose import hydra_adapter
 from pipeline.compose.loader import CONF, as_typed, register
 from pipeline.errors import UserError
 
@@ -27,7 +26,7 @@ def dispatch(arguments: list[str]) -> None:
     if "--version" in arguments:
         print(f"circle-quant {__version__}")
         return
-    parser = get_args_parser()
+    parser = hydra_adapter.get_args_parser()
     parser.prog, parser.usage = "python -m pipeline", "%(prog)s [-m] [KEY=VALUE ...]; see --help"
     args = parser.parse_intermixed_args(arguments)
     register()
@@ -53,14 +52,15 @@ def _show(arguments: list[str]) -> None:
 
 
 def _start(args: Namespace, overrides: list[str]) -> None:
-    search = create_config_search_path(str(Path(args.config_path or CONF).resolve()))
+    root = Path(args.config_path or CONF).resolve()
+    search = hydra_adapter.create_config_search_path(str(root))
     if args.config_dir:
         folder = Path(args.config_dir).resolve()
         if not folder.is_dir():
             raise UserError(f"--config-dir: there is no folder {folder}.")
         search.prepend("command-line", f"user://{folder}", SearchPathQuery("schema"))
     name, mode = args.config_name or "config", RunMode.MULTIRUN if args.multirun else RunMode.RUN
-    config, context = Loader(search).start(name, overrides, mode)
+    config, context = hydra_adapter.Loader(search).start(name, overrides, mode)
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
     gc.freeze()
     gc.enable()

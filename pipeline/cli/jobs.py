@@ -11,10 +11,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from pipeline.compose.loader import register
-from pipeline.config import CacheConfig
 from pipeline.errors import UserError
 from pipeline.report.summary import summary
-from pipeline.run.cache import Cache
 from pipeline.run.context import Run, log
 from pipeline.run.record import read_record
 from pipeline.run.runner import execute
@@ -25,7 +23,7 @@ WORST = math.inf
 
 def record_failure(directory: Path, reason: str) -> None:
     """Write the result.json of a job that could not."""
-    run = Run(directory, Cache(CacheConfig(enabled=False)))
+    run = Run(directory)
     run.record["reason"] = reason
     run.finish()
     (directory / "report.html").unlink(missing_ok=True)  # That of an earlier run in this folder.

@@ -1,6 +1,5 @@
 """Stands between a sweeper and its launcher, so that no job can end the sweep."""
 
-import logging
 import multiprocessing
 import signal
 import sys
@@ -16,7 +15,8 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 from pipeline.cli.jobs import WORST, SweepTask, record_failure
-from pipeline.cli.threads import launcher_name, threads_for_each
+from pipeline.cli.threads import threads_for_each
+from pipeline.compose import hydra_adapter
 from pipeline.compose.loader import CONFIG_FAULTS, explain
 from pipeline.errors import UserError
 from pipeline.report.sweep_table import Job
@@ -24,8 +24,6 @@ from pipeline.report.sweep_table import Job
 Batch = Sequence[Sequence[str]]
 
 _FAULTS = (*CONFIG_FAULTS, UserError, OSError)
-# What joblib and Ray raise for a worker that died. Both are optional, hence by name.
-_DEATHS = ("TerminatedWorkerError", "WorkerCrashedError", "OutOfMemoryError", "NodeDiedError")
 
 
 class Supervisor(Launcher):
@@ -45,7 +43,7 @@ class Supervisor(Launcher):
         )
 
     def launch(self, job_overrides: Batch, initial_job_idx: int) -> Sequence[JobReturn]:
-        if launcher_name(self.config) != "BasicLauncher":
+        if not isinstance(self.launcher, hydra_adapter.BasicLauncher):
             start = self._parallel
         else:
             start = self._forked if sys.platform == "linux" else self._serial
@@ -59,8 +57,6 @@ class Supervisor(Launcher):
         return outcomes
 
     def _serial(self, batch: Batch, first: int) -> Iterator[JobReturn]:
-        # It would announce a launch of one job each time.
-        logging.getLogger(type(self.launcher).__module__).addFilter(_names_a_job)
         for number, overrides in enumerate(batch, first):
             try:
                 yield from self.launcher.launch([overrides], number)
@@ -118,15 +114,15 @@ class Supervisor(Launcher):
         self.task.threads = threads_for_each(self.config, len(batch))
         try:
             yield from self.launcher.launch(batch, first)
+        except OSError as error:  # Such as a cluster that cannot be reached.
+            raise UserError(f"hydra/launcher failed: {error}") from error
         except Exception as error:
-            kind, half = type(error).__name__, len(batch) // 2
-            if kind not in _DEATHS:
-                raise UserError(f"hydra/launcher failed with {kind}: {error}") from error
-            if half:
+            if half := len(batch) // 2:
                 yield from self._together(batch[:half], first)
                 yield from self._together(batch[half:], first + half)
             else:
-                yield self._failed(first, batch[0], f"Its process died: {kind}.")
+                cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+                yield self._failed(first, batch[0], f"Its process died or never began: {cause}")
 
     def _failed(self, number: int, overrides: Sequence[str], reason: str) -> JobReturn:
         record_failure(self.directory / str(number), reason)
@@ -138,7 +134,3 @@ class Supervisor(Launcher):
 
 def _reason(error: Exception) -> str:
     return str(explain(error) if isinstance(error, CONFIG_FAULTS) else error)
-
-
-def _names_a_job(record: logging.LogRecord) -> bool:
-    return "#" in record.getMessage()

@@ -11,7 +11,6 @@ from pipeline.cli.threads import fit_launcher
 from pipeline.compose.hydra_adapter import make_sweeper
 from pipeline.compose.loader import quoted
 from pipeline.errors import UserError
-from pipeline.report.sweep_page import write_sweep_report
 from pipeline.report.sweep_table import Table
 from pipeline.stage import literal
 
@@ -34,8 +33,8 @@ def sweep(config: DictConfig, context: HydraContext) -> None:
         table = Table(directory, supervisor.jobs)
         if table.rows:
             table.write_csv()
-            write_sweep_report(table)
-            print(table)
+            table.write_report()
+            table.print()
     context.callbacks.on_multirun_end(config=config, config_name=name)
     if not table.rows:
         raise UserError("The sweep has no jobs. Check its ranges.")

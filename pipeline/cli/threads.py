@@ -8,21 +8,17 @@ from pipeline.errors import UserError
 from pipeline.util.workers import MOST_THREADS, cores
 
 
-def launcher_name(config: DictConfig) -> str:
-    return str(config.hydra.launcher._target_).rpartition(".")[2]
-
-
 def fit_launcher(config: DictConfig) -> None:
     """Give the launcher the defaults that suit this program. What the user set stays."""
     launcher = config.hydra.launcher
     asked = config.get("threads")
     threads = asked if isinstance(asked, int) and asked > 0 else 1
-    if launcher_name(config) == "JoblibLauncher":
+    if "n_jobs" in launcher:
         if launcher.n_jobs == 0:
             raise UserError("hydra.launcher.n_jobs is 0. Give the number of jobs to run at once.")
         if launcher.n_jobs < 0:  # As in joblib: -1 is every core, -2 all but one.
             launcher.n_jobs = max(1, (cores() + 1 + launcher.n_jobs) // threads)
-    elif launcher_name(config) == "RayLauncher":
+    elif "ray" in launcher:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         defaults: dict[str, dict[str, object]] = {
             # The plug-in's own size for the store makes Ray refuse to join a running cluster.
@@ -37,9 +33,9 @@ def fit_launcher(config: DictConfig) -> None:
 def threads_for_each(config: DictConfig, jobs: int) -> int | None:
     """None, for every core that the process has, where jobs do not share them."""
     launcher = config.hydra.launcher
-    if launcher_name(config) == "JoblibLauncher":
+    if "n_jobs" in launcher:
         share = cores() // min(launcher.n_jobs, jobs)
-    elif launcher_name(config) == "RayLauncher":
+    elif "ray" in launcher:
         share = int(launcher.ray.remote.num_cpus)
     else:
         return None

@@ -3,43 +3,22 @@
 from dataclasses import asdict
 from typing import Any
 
-from pipeline.config.base import StageConfig
-from pipeline.config.data import DataConfig
-from pipeline.config.quantize import Algorithm, QuantizeConfig
-from pipeline.config.stages import (
-    CacheConfig,
-    CalibrateConfig,
-    CalibrationMode,
-    DumpConfig,
-    JobConfig,
-    ModelConfig,
-    PropagateConfig,
-    Propagation,
-    RangeRule,
-    RefineConfig,
-    Side,
-    SolverConfig,
-)
-
-__all__ = [
-    "Algorithm",
-    "CacheConfig",
-    "CalibrateConfig",
-    "CalibrationMode",
-    "DataConfig",
-    "DumpConfig",
-    "JobConfig",
-    "ModelConfig",
-    "PropagateConfig",
-    "Propagation",
-    "QuantizeConfig",
-    "RangeRule",
-    "RefineConfig",
-    "Side",
-    "SolverConfig",
-    "StageConfig",
-    "schema",
-]
+from pipeline.config.base import StageConfig as StageConfig
+from pipeline.config.data import DataConfig as DataConfig
+from pipeline.config.quantize import Algorithm as Algorithm
+from pipeline.config.quantize import QuantizeConfig as QuantizeConfig
+from pipeline.config.stages import CacheConfig as CacheConfig
+from pipeline.config.stages import CalibrateConfig as CalibrateConfig
+from pipeline.config.stages import CalibrationMode as CalibrationMode
+from pipeline.config.stages import DumpConfig as DumpConfig
+from pipeline.config.stages import JobConfig as JobConfig
+from pipeline.config.stages import ModelConfig as ModelConfig
+from pipeline.config.stages import PropagateConfig as PropagateConfig
+from pipeline.config.stages import Propagation as Propagation
+from pipeline.config.stages import RangeRule as RangeRule
+from pipeline.config.stages import RefineConfig as RefineConfig
+from pipeline.config.stages import Side as Side
+from pipeline.config.stages import SolverConfig as SolverConfig
 
 
 def schema() -> dict[str, Any]:

@@ -18,8 +18,6 @@ class Samples(Sequence[Sample]):
     indices: Sequence[int]
     """Which samples of the source these are."""
     all_labels: Array | Sequence[Array] | None = None
-    digest: str | None = None
-    """A hash of the source's content, where no file holds it."""
 
     def __len__(self) -> int:
         return len(self.indices)

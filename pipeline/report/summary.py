@@ -1,6 +1,24 @@
-"""The few lines that end a run."""
+"""Words the few lines that end a run."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from pipeline.run.context import Run
+
+
+def error_rows(error: Mapping[str, Any], samples: str) -> dict[str, str]:
+    """Word the `error` of a result.json, by label. `samples` follows the number of samples."""
+    rows = {
+        "error": f"MAE {error['mae']:.4g}, SQNR {error['worst_output_sqnr_db']:.1f} dB on the "
+        f"worst output, over {error['samples']} {samples}"
+    }
+    if "top1" in error:
+        rows["top-1"] = f"{error['top1']:.1%} (float {error['top1_float']:.1%})"
+    return rows
+
+
+def labelled(rows: Iterable[tuple[str, object]]) -> str:
+    return "\n".join(f"{label:<7}{text}" for label, text in rows)
 
 
 def summary(run: Run) -> str:
@@ -10,12 +28,7 @@ def summary(run: Run) -> str:
     model, cost = record["model"], record["cost"]
     rows = {"target": f"{record['target']}, for {record['runtimes']}"}
     if error := record.get("error"):
-        rows["error"] = (
-            f"MAE {error['mae']:.4g}, SQNR {error['worst_output_sqnr_db']:.1f} dB on the worst "
-            f"output, over {error['samples']} {error['split']} samples"
-        )
-        if "top1" in error:
-            rows["top-1"] = f"{error['top1']:.1%} (float {error['top1_float']:.1%})"
+        rows |= error_rows(error, f"{error['split']} samples")
     else:
         rows["error"] = "not measured: the run had no samples"
     share = model["bytes"] / record["source"]["bytes"]
@@ -29,4 +42,4 @@ def summary(run: Run) -> str:
     )
     lines = [*rows.items(), *(("note", note) for note in run.notes)]
     lines.append(("model", f"{run.directory / model['file']} ({record['seconds']:.1f} s)"))
-    return "\n".join(f"{label:<7}{text}" for label, text in lines)
+    return labelled(lines)

@@ -11,9 +11,12 @@ from textwrap import shorten
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from rich import console, table
 
 from pipeline.errors import UserError
+from pipeline.report.charts import trade_off
 from pipeline.report.figures import FIGURES, costs_that_vary, figures_of, front, shown
+from pipeline.report.page import write_page
 from pipeline.run.record import read_record
 from pipeline.util.files import write_text
 
@@ -77,19 +80,35 @@ class Table:
         csv.writer(text).writerows(map(_no_formula, line) for line in lines)
         write_text(self.directory / "summary.csv", text.getvalue())
 
-    def __str__(self) -> str:
+    def write_report(self) -> None:
+        def point(row: Row) -> dict[str, object]:
+            label = [f"run {row.number}", *(f"{k}={row.settings.get(k, '')}" for k in self.swept)]
+            return {**row.figures, "label": "\n".join(label), "row": f"run{row.number}"}
+
+        charts = {
+            f"front-{index}-{cost}": trade_off(list(map(point, rows)), cost)
+            for index, rows in enumerate(self.by_model.values())
+            for cost in self.costs
+        }
+        columns = [key for key in FIGURES if any(key in row.figures for row in self.rows)]
+        pages = [row.number for row in self.rows if (row.directory / "report.html").is_file()]
+        write_page(
+            self.directory, "sweep.html", charts, table=self, columns=columns, reported=pages
+        )
+
+    def print(self) -> None:
         keys = "mae", "worst_output_sqnr_db", "wide_mac_share", "bytes"
-        lines = [["run", *self.swept, *(FIGURES[key].label for key in keys), ""]]
+        grid = table.Table("run", *self.swept, *(FIGURES[k].label for k in keys), "", box=None)
         for row in self.rows:
             remark = "front" if row.on_front else ""
             if row.status != "ok":
                 remark = shorten(f"failed: {row.reason}", 70, placeholder=" ...")
             settings = (row.settings.get(key, "") for key in self.swept)
             figures = (shown(key, row.figures.get(key)) for key in keys)
-            lines.append([str(row.number), *settings, *figures, remark])
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        aligned = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        return "\n".join(["", *aligned, "", f"summary.csv and report.html are in {self.directory}"])
+            grid.add_row(str(row.number), *settings, *figures, remark)
+        # Users' values are no markup, and a narrow terminal must not cut the figures short.
+        terminal = console.Console(markup=False, emoji=False, highlight=False, width=10_000)
+        terminal.print("", grid, f"\nsummary.csv and report.html are in {self.directory}")
 
 
 def _no_formula(cell: Any) -> Any:

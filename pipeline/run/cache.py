@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +14,14 @@ import numpy as np
 from pipeline.config import CacheConfig
 from pipeline.errors import UserError
 from pipeline.graph import Array
-from pipeline.util.files import replacing
+from pipeline.util.files import SCRATCH_NAME, replacing
 
 Arrays = Mapping[str, Array]
 
 # Trimming lists the folder, which must stay quick however small the entries are.
 MOST_ENTRIES = 20_000
 # An entry, or the scratch file of one. `cache.dir` may hold the user's own files too.
-_OURS = re.compile(r"(\.?)[0-9a-f]{64}\.entry(\.\w+\.partial)?")
-# A scratch file this much older than the newest entry has lost its writer.
-_ABANDONED_SECONDS = 3600
+_OURS = re.compile(rf"[0-9a-f]{{64}}\.entry|{SCRATCH_NAME}")
 
 
 def write_npz(path: Path, arrays: Arrays, comment: bytes = b"") -> None:
@@ -78,21 +77,13 @@ class Cache:
         files = []
         with suppress(OSError), os.scandir(self.folder) as listing:
             for file in listing:
-                if match := _OURS.fullmatch(file.name):
-                    with suppress(OSError):
-                        stat = file.stat()
-                        files.append((stat.st_mtime, stat.st_size, file.name, match[1]))
+                with suppress(OSError):  # Another job may have removed it.
+                    if _OURS.fullmatch(file.name):
+                        files.append((file.stat().st_mtime, file.stat().st_size, file.name))
         files.sort(reverse=True)
-        total, unwanted = 0, []
-        for count, (used, size, name, scratch) in enumerate(files):
-            if scratch:
-                fits = used > files[0][0] - _ABANDONED_SECONDS
-            else:
-                fits = count < MOST_ENTRIES and total + size <= self.max_bytes
-                total += size * fits
-            if not fits:
-                unwanted.append(self.folder / name)
-        _remove(unwanted)
+        totals = accumulate(size for _, size, _ in files[:MOST_ENTRIES])
+        kept = sum(total <= self.max_bytes for total in totals)
+        _remove([self.folder / name for _, _, name in files[kept:]])
 
 
 def _label(path: Path, count: int) -> bytes:

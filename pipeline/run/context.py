@@ -16,6 +16,7 @@ import hydra
 import numpy as np
 
 import pipeline
+from pipeline.config import CacheConfig
 from pipeline.errors import UserError
 from pipeline.graph import Format
 from pipeline.run.cache import Arrays, Cache
@@ -29,20 +30,18 @@ log = logging.getLogger("circle-quant")
 
 def versions() -> dict[str, str]:
     modules = {"circle-quant": pipeline, "litert": ai_edge_litert, "numpy": np, "hydra": hydra}
-    found = {name: module.__version__ for name, module in modules.items()}
-    return {**found, "python": platform.python_version()}
+    libraries = {name: module.__version__ for name, module in modules.items()}
+    return {**libraries, "python": platform.python_version()}
 
 
 @cache
 def _code() -> list[object]:
     """Whatever changes results without changing the config: the source, libraries and machine."""
     root = Path(pipeline.__file__).parent.parent
-    sources = sorted(
-        path for name in ("pipeline", "stages") for path in (root / name).rglob("*.py")
-    )
+    files = sorted(path for name in ("pipeline", "stages") for path in (root / name).rglob("*.py"))
     # Kernels for different instruction sets round differently.
     processor = platform.machine(), np.show_config("dicts").get("SIMD Extensions")
-    return [sha256(*sources), versions(), processor]
+    return [sha256(*files), versions(), processor]
 
 
 class Key:
@@ -66,8 +65,9 @@ class Key:
 class Run:
     """What a stage gets beside its artifacts."""
 
-    def __init__(self, directory: Path, cache: Cache) -> None:
-        self.directory, self.cache = directory.absolute(), cache
+    def __init__(self, directory: Path, cache: Cache | None = None) -> None:
+        self.directory = directory.absolute()
+        self.cache = cache or Cache(CacheConfig(enabled=False))
         self.record: dict[str, Any] = {"format_version": FORMAT_VERSION, "status": "failed"}
         """The content of result.json. Stages add to it, and pass nothing to each other in it."""
         self.config: dict[str, Any] = {}
@@ -132,9 +132,7 @@ class Run:
         """In a directory that is used again, an old model must not pass for this run's."""
         with suppress(UserError, KeyError, OSError):
             name = read_record(self.directory, "")["model"]["file"]
-            ours = [found.copy for found, _ in self._inputs.values()]
-            if name in _MODEL_FILES and name not in (
-                *ours,
-                self.record.get("model", {}).get("file"),
-            ):
+            copies = [given.copy for given, _ in self._inputs.values()]
+            written = self.record.get("model", {}).get("file")
+            if name in _MODEL_FILES and name not in (*copies, written):
                 (self.directory / name).replace(self.directory / f"earlier.{name}")

@@ -61,8 +61,7 @@ def frozen(config: DictConfig, settings: Settings) -> Settings:
             return {key: freeze(written[key], value[key]) for key in written}
         return written if isinstance(written, str) and MIRROR.fullmatch(written) else literal(value)
 
-    found: Settings = freeze(OmegaConf.to_container(config, enum_to_str=True), settings)
-    return found
+    return cast(Settings, freeze(OmegaConf.to_container(config, enum_to_str=True), settings))
 
 
 def stage_groups(settings: Settings) -> list[str]:
@@ -83,7 +82,7 @@ def stage_groups(settings: Settings) -> list[str]:
 
 
 def stages_of(settings: Settings) -> dict[str, Stage]:
-    """The stages that the job runs, by group, in running order."""
+    """Make the stages that the job runs, by group, in running order."""
     stages = {group: make_stage(group, settings) for group in stage_groups(settings)}
     return {group: stages[group] for group in order(stages)}
 
@@ -110,7 +109,7 @@ def order(stages: Mapping[str, Stage]) -> list[str]:
 
 def execute(config: DictConfig, directory: Path) -> Run:
     """Run a config. result.json is written either way, and a fault is raised after it."""
-    started, run = time.perf_counter(), Run(directory, Cache(CacheConfig(enabled=False)))
+    started, run = time.perf_counter(), Run(directory)
     try:
         config = OmegaConf.create(
             migrated_config(cast(Any, OmegaConf.to_container(config, enum_to_str=True)))
@@ -133,18 +132,14 @@ def execute(config: DictConfig, directory: Path) -> Run:
 
 
 def _stage_key(stage: Stage, values: Settings, needs: Key) -> Key:
-    own = {
-        key: value
-        for key, value in {**values, **stage.borrowed}.items()
-        if key not in stage.unkeyed
-    }
-    if type(stage).__module__.startswith(("stages.", "pipeline.")):  # Its source is in every key.
+    own = {k: v for k, v in {**values, **stage.borrowed}.items() if k not in stage.unkeyed}
+    if type(stage).__module__.startswith(("stages.", "pipeline.")):  # Its code is in every key.
         return Key(needs, own)
-    # A class from a notebook has no source file.
+    # A class from a notebook has no file.
     with suppress(TypeError, OSError):
         lineage = [kind for kind in type(stage).__mro__ if issubclass(kind, Stage)]
-        source = sha256(*(Path(inspect.getfile(kind)) for kind in lineage))
-        return Key(needs, own, source, known=stage.cacheable)
+        code = sha256(*(Path(inspect.getfile(kind)) for kind in lineage))
+        return Key(needs, own, code, known=stage.cacheable)
     return Key(known=False)
 
 

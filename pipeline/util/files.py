@@ -2,45 +2,27 @@
 
 import hashlib
 import os
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-_DESCRIPTORS = Path("/proc/self/fd")
+SCRATCH_NAME = r"\.circle-quant-[0-9a-f]+\.partial"
+"""This pattern matches the hidden file that a process leaves if it is killed while writing."""
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a scratch path that becomes `path` if the block ends without an error.
-
-    On Linux the file has no name until it is whole, so even a killed process leaves nothing.
-    """
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
-    unnamed = _unnamed_file(path.parent)
-    scratch = partial if unnamed is None else _DESCRIPTORS / str(unnamed)
+    """Give a scratch path that becomes `path` if the block ends without an error."""
+    scratch = path.with_name(f".circle-quant-{os.urandom(8).hex()}.partial")
     try:
         yield scratch
-        if unnamed is not None:
-            # Only with a descriptor does Python call linkat, which follows the /proc link.
-            os.link(scratch, partial, src_dir_fd=unnamed)
-        partial.replace(path)
+        scratch.replace(path)
     except OSError as error:
-        if error.errno and str(error.filename) in ("None", str(scratch), str(partial)):
+        if error.errno and str(error.filename) in ("None", str(scratch)):
             error.filename = str(path)
         raise
     finally:
-        partial.unlink(missing_ok=True)
-        if unnamed is not None:
-            os.close(unnamed)
-
-
-def _unnamed_file(folder: Path) -> int | None:
-    """A descriptor, where the system and the file system offer such files."""
-    if sys.platform == "linux" and _DESCRIPTORS.is_dir():
-        with suppress(OSError):
-            return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
-    return None
+        scratch.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -49,9 +49,7 @@ class Findings:
             with self.noting():
                 order(stages)
         artifacts: dict[str, Any] = {}
-        for group in [g for g in _OPENING if g in stages] + [
-            g for g in stages if g not in _OPENING
-        ]:
+        for group in filter(stages.__contains__, dict.fromkeys([*_OPENING, *stages])):
             stage = stages[group]
             if artifacts.keys() >= set(stage.checks):
                 with self.noting():
@@ -93,7 +91,7 @@ class Check(JobConfig, Stage):
                     config = compose_file(path, typed_overrides(run.directory))
                 else:
                     config = OmegaConf.create({**run.config, "job": asdict(JobConfig())})
-                findings.examine(config, Run(Path(folder), Cache(CacheConfig(enabled=False))))
+                findings.examine(config, Run(Path(folder)))
             if self.require_files or (self.require_files is None and not path):
                 findings.faults += [f"There is no file {name}." for name in findings.absent]
         run.record["check"] = {name: asdict(findings) for name, findings in found.items()}

@@ -13,6 +13,7 @@ from pipeline.api import launch
 from pipeline.compose.loader import compose_file, typed_overrides
 from pipeline.config import JobConfig
 from pipeline.errors import UserError
+from pipeline.report.figures import FIGURES, figures_of, shown
 from pipeline.run.context import Run
 from pipeline.run.record import read_record
 from pipeline.run.runner import MIRROR, frozen, resolve
@@ -21,18 +22,6 @@ from stages.jobs.markdown import code, section
 
 Record = Mapping[str, Any]
 Changes = dict[str, tuple[Any, Any]]
-
-# The label, the place in result.json and the format of each figure.
-_FIGURES = (
-    ("MAE", "error", "mae", ".4g"),
-    ("SQNR of the worst output, dB", "error", "worst_output_sqnr_db", ".1f"),
-    ("Top-1", "error", "top1", ".1%"),
-    ("Size, bytes", "model", "bytes", ","),
-    ("Peak activations, bytes", "cost", "activation_bytes", ","),
-    ("Wide multiply-accumulates", "cost", "wide_mac_share", ".1%"),
-    ("Wide activations", "cost", "wide_activation_share", ".1%"),
-    ("Conversions", "cost", "conversions", ","),
-)
 
 
 @dataclass
@@ -119,16 +108,16 @@ def _rows(changes: Changes) -> list[list[str]]:
 
 
 def figure_rows(*records: Record) -> list[list[str]]:
-    rows = []
-    for label, group, key, spec in _FIGURES:
-        old, new = (record.get(group, {}).get(key) for record in records)
-        if old is None and new is None:
+    rows, sides = [], list(map(figures_of, records))
+    for key, (label, form, unit) in FIGURES.items():
+        old, new = (side.get(key) for side in sides)
+        if key == "seconds" or (old is None and new is None):
             continue
-        change = "" if None in (old, new) else "none" if old == new else f"{new - old:+{spec}}"
-        change = change.replace("%", " points")
-        if old and new and old != new and spec in (".4g", ","):
+        change = "" if old is None or new is None else f"{new - old:+{form}}{unit}"
+        if old and new and form in (".4g", ",d"):
             change += f" ({new / old - 1:+.1%})"
-        rows.append([label, *("" if x is None else format(x, spec) for x in (old, new)), change])
+        change = change.replace("%", " points") if form.endswith("%") else change
+        rows.append([label, shown(key, old), shown(key, new), "none" if old == new else change])
     return rows
 
 

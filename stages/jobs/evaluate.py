@@ -13,6 +13,7 @@ from pipeline.errors import UserError
 from pipeline.formats.flatbuffer.reader import read_model
 from pipeline.formats.samples import Data
 from pipeline.graph import Model
+from pipeline.report.summary import error_rows, labelled
 from pipeline.rewrite.normalize import normalize
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
@@ -48,17 +49,17 @@ class Evaluate(JobConfig, Stage):
         if (samples := data.scoring) is None:
             raise UserError("job=evaluate needs samples. Set data.path.")
         path = Path(self.quantized_path).expanduser()
-        source = read_model(path)
+        quantized = read_model(path)
         run.reads("job.quantized_path", path, travels=False)
-        runtime = target_for(source.format).runtime
-        simulated = paired_with(normalize(source), model)
+        runtime = target_for(quantized.format).runtime
+        simulated = paired_with(normalize(quantized), model)
         scorer = Scorer(model, samples)
-        session = runtime.load(simulated if runtime.is_simulated else paired_with(source, model))
+        session = runtime.load(simulated if runtime.is_simulated else paired_with(quantized, model))
         run.record |= {
             "evaluated": {"path": str(path), "bytes": path.stat().st_size},
             "engine": runtime.name,
             "error": scorer.summary(scorer.score(session, detailed=True)),
-            "cost": asdict(cost_of(source)),
+            "cost": asdict(cost_of(quantized)),
         }
         errors = []
         if self.layer_samples:
@@ -79,24 +80,17 @@ class Evaluate(JobConfig, Stage):
     def summary(self, record: dict[str, Any], tensors: int, directory: Path) -> str:
         error, layers = record["error"], record["layer_errors"]
         size, wide = record["evaluated"]["bytes"], record["cost"]["wide_mac_share"]
-        lines = [
-            f"error  MAE {error['mae']:.4g}, SQNR {error['worst_output_sqnr_db']:.1f} dB on the "
-            f"worst output, over {error['samples']} samples, by {record['engine']}"
-        ]
-        if "top1" in error:
-            lines.append(f"top-1  {error['top1']:.1%} (float {error['top1_float']:.1%})")
-        lines.append(f"size   {size:,} bytes, {wide:.1%} of the multiply-accumulates wide")
+        rows = error_rows(error, f"samples, by {record['engine']}")
+        rows["size"] = f"{size:,} bytes, {wide:.1%} of the multiply-accumulates wide"
         if self.layer_samples:
             worst = sorted(layers, key=lambda layer: layer["sqnr_db"])[:SHOWN_LAYERS]
-            lines.append(
-                f"layers {len(layers)} of {tensors} match by name{'; the worst:' * bool(worst)}"
+            rows["layers"] = f"{len(layers)} of {tensors} match by name"
+            rows["layers"] += "; the worst:" * bool(worst) + "".join(
+                f"\n{x['sqnr_db']:12.1f} dB  {x['dtype']:<8}{_SHORT.repr(x['name'])}" for x in worst
             )
-            lines += [
-                f"{x['sqnr_db']:12.1f} dB  {x['dtype']:<8}{_SHORT.repr(x['name'])}" for x in worst
-            ]
             if worst and worst[0]["sqnr_db"] < error["worst_output_sqnr_db"] - FAR_WORSE_DB:
-                lines.append(
-                    "note   A layer far worse than the outputs may have been rescaled on purpose, "
+                rows["note"] = (
+                    "A layer far worse than the outputs may have been rescaled on purpose, "
                     "as refine.equalize does."
                 )
-        return "\n".join([*lines, f"result {directory / 'result.json'}"])
+        return labelled([*rows.items(), ("result", directory / "result.json")])

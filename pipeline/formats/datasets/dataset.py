@@ -111,7 +111,7 @@ def samples_of(dataset: Dataset, inputs: Inputs, most: int | None = None) -> Sam
     def converted(index: int) -> Sample:
         return list(map(Input.converted, inputs, dataset.read(index)))
 
-    samples = Samples(converted, range(dataset.count), dataset.labels, dataset.digest)
+    samples = Samples(converted, range(dataset.count), dataset.labels)
     if most is not None:
         samples = samples.spread(most)
     found = (each if dataset.slow else map)(lambda i: dataset.sample(i, inputs), samples.indices)

@@ -20,9 +20,10 @@ from pipeline.formats.datasets.storage import CHUNK_BYTES, File, Spill, Stored
 from pipeline.graph import Array
 
 # numpy parses a header as Python source; zipfile raises RuntimeError for encryption.
+# A damaged shape can ask for any amount of memory.
 _DAMAGE = (
     *(ValueError, TypeError, SyntaxError, TokenError, EOFError, OSError),
-    *(zipfile.BadZipFile, zlib.error, struct.error, RuntimeError),
+    *(zipfile.BadZipFile, zlib.error, struct.error, RuntimeError, MemoryError),
 )
 
 
@@ -33,7 +34,7 @@ def _reading(path: Path) -> Iterator[None]:
     except _DAMAGE as error:
         raise UserError(
             f"Cannot read {path} as a NumPy file: {str(error) or 'it is cut short'}. "
-            "Write it again with numpy.save or numpy.savez."
+            "Write it again with numpy.save or numpy.savez, with no pickled objects."
         ) from error
 
 
@@ -49,14 +50,10 @@ class _Header:
         old = np.lib.format.read_magic(stream) == (1, 0)
         parse = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         header = _Header(*parse(stream))
-        short = header.nbytes > size - stream.tell() and not header.dtype.hasobject
-        if short or min(header.shape, default=0) < 0:
+        short = math.prod(header.shape) * header.dtype.itemsize > size - stream.tell()
+        if (short and not header.dtype.hasobject) or min(header.shape, default=0) < 0:
             raise ValueError(f"it is too short for its shape {list(header.shape)}")
         return header
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
     def refuse_objects(self, where: str) -> None:
         if self.dtype.hasobject:
@@ -65,26 +62,18 @@ class _Header:
                 "numbers; samples of different shapes go in a folder, one file for each."
             )
 
-    def values(self, stream: IO[bytes], where: str) -> Array:
-        self.refuse_objects(where)
-        flat = np.frombuffer(bytearray(stream.read(self.nbytes)), self.dtype)
-        return flat.reshape(self.shape, order="F" if self.fortran else "C")
-
 
 def load_npy(path: Path) -> Array:
-    """A small file, whole."""
+    """Read a small .npy file whole."""
     with _reading(path), path.open("rb") as stream:
-        return _Header.read(stream, path.stat().st_size).values(stream, str(path))
+        return np.lib.format.read_array(stream, allow_pickle=False)
 
 
 def load_npz(path: Path) -> dict[str, Array]:
-    """A small archive, whole."""
-    arrays = {}
+    """Read a small .npz file whole."""
     with _reading(path), zipfile.ZipFile(path) as archive:
-        for key, member in _members(archive).items():
-            with archive.open(member) as stream:
-                arrays[key] = _Header.read(stream, member.file_size).values(stream, str(path))
-    return arrays
+        read = np.lib.format.read_array
+        return {k: read(archive.open(m), allow_pickle=False) for k, m in _members(archive).items()}
 
 
 def open_npy(paths: Mapping[str, Path], inputs: Inputs, where: str) -> Dataset:

@@ -158,8 +158,8 @@ def test_every_damage_to_an_entry_is_a_miss_that_mends_it(tmp_path):
 
 def test_the_limit_removes_the_entries_used_longest_ago_and_nothing_else(tmp_path):
     cache = cache_in(tmp_path, max_bytes=10_000)
-    kept = ["app.entry.js", "notes.entry", f".{9:064x}.entry.ab.partial"]
-    abandoned = f".{8:064x}.entry.ab.partial"
+    kept = ["app.entry.js", "notes.entry", ".notes.partial"]
+    abandoned = ".circle-quant-ab.partial"
     for name in (*kept, abandoned):
         (tmp_path / name).write_bytes(bytes(50_000))
     os.utime(tmp_path / abandoned, (0, 0))

@@ -1,6 +1,5 @@
 import resource
 import signal
-import sys
 
 import pytest
 
@@ -32,20 +31,16 @@ def left_in(folder):
     return [path.name for path in folder.iterdir() if "model" in path.name]
 
 
-@pytest.mark.parametrize("unnamed", [True, False])
-def test_a_failed_write_keeps_the_old_file(unnamed, tmp_path, monkeypatch):
-    if not unnamed:
-        monkeypatch.setattr(files, "_unnamed_file", lambda folder: None)
+def test_a_failed_write_keeps_the_old_file(tmp_path):
     path = tmp_path / "model.txt"
     files.write_text(path, "first")
     files.write_text(path, "old")
     with pytest.raises(KeyboardInterrupt), files.replacing(path) as partial:
         partial.write_text("half")
         raise KeyboardInterrupt
-    assert left_in(tmp_path) == [path.name] and path.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a hidden scratch file stays")
 def test_a_killed_run_leaves_no_model(cli, tmp_path):
     inputs = classifier(tmp_path)
     before = files.sha256(*tmp_path.glob("net.*"))

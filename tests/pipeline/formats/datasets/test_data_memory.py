@@ -6,6 +6,8 @@ import pytest
 from pipeline.config.data import DataFormat
 from pipeline.errors import UserError
 from pipeline.formats.datasets import memory
+from pipeline.formats.datasets.inputs import Inputs
+from pipeline.formats.datasets.memory import open_memory
 from pipeline.graph import DType
 from tests.support.data_sets import column, labels, load, loading, ramp, taking
 from tests.support.nets import classifier, from_arrays
@@ -38,9 +40,11 @@ def test_arrays_for_two_inputs(given):
 
 
 def test_the_digest_follows_values_and_labels():
-    digests = [from_arrays(*args).digest for args in ((A, ONE), (B, ONE), (A, ONE, [0, 1, 2]))]
-    assert len(set(digests)) == 3
-    assert from_arrays(A.copy(), ONE).digest == digests[0]
+    def digest(arrays, labels=None):
+        return open_memory(arrays, labels, Inputs(ONE), "The data").digest
+
+    assert len({digest(A), digest(B), digest(A, [0, 1, 2])}) == 3
+    assert digest(A.copy()) == digest(A)
 
 
 @pytest.mark.parametrize(
