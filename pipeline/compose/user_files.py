@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.config import schema
-from pipeline.config.migration import migrated_group
+from pipeline.config.migration import migrated_config, migrated_group
 from pipeline.errors import UserError
 
 Header = dict[str, str | None]
@@ -46,6 +46,8 @@ def read_config(
     if header["package"] != "_global_":
         return OmegaConf.create(migrated_group(top, keys)), header
     _refuse_overrides(path, keys)
+    if schema().keys() - keys.keys() == {"rewrite"}:  # A whole config, as release 0.1 stored it.
+        keys = migrated_config(keys)
     return OmegaConf.create({key: migrated_group(key, keys[key]) for key in keys}), header
 
 

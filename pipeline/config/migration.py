@@ -35,7 +35,8 @@ def migrated_group(group: str, values: Any) -> Any:
         kept.pop("selected", None)
     named = group == "target" and kept.get("_target_", _SELECTOR) == _SELECTOR
     if named and (chosen := _TARGETS.get(str(kept.get("name")).lower())):
-        return {"_target_": f"pipeline.targets.{chosen}"}
+        del kept["name"]
+        return {**kept, "_target_": f"pipeline.targets.{chosen}"}
     if isinstance(name := kept.get("_target_"), str):
         kept["_target_"] = reduce(lambda text, pair: text.replace(*pair), _MOVED.items(), name)
     return kept
