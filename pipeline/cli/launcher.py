@@ -16,7 +16,6 @@ from omegaconf import DictConfig
 
 from pipeline.cli.jobs import WORST, SweepTask, record_failure
 from pipeline.cli.threads import threads_for_each
-from pipeline.compose import hydra_adapter
 from pipeline.compose.loader import CONFIG_FAULTS, explain
 from pipeline.errors import UserError
 from pipeline.report.sweep_table import Job
@@ -27,7 +26,7 @@ _FAULTS = (*CONFIG_FAULTS, UserError, OSError)
 
 
 class Supervisor(Launcher):
-    """A job that does not compose, or that kills its process, fails like any other."""
+    """Launches jobs so that one that does not compose, or kills its process, is a failed row."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -43,7 +42,7 @@ class Supervisor(Launcher):
         )
 
     def launch(self, job_overrides: Batch, initial_job_idx: int) -> Sequence[JobReturn]:
-        if not isinstance(self.launcher, hydra_adapter.BasicLauncher):
+        if self.config.hydra.launcher._target_.startswith("hydra_plugins."):
             start = self._parallel
         else:
             start = self._forked if sys.platform == "linux" else self._serial
@@ -64,7 +63,7 @@ class Supervisor(Launcher):
                 yield self._failed(number, overrides, _reason(error))
 
     def _forked(self, batch: Batch, first: int) -> Iterator[JobReturn]:
-        """One child runs the jobs in turn. If it dies, another takes over after that job."""
+        """Run the jobs in turn in a child process. If it dies, another takes the rest."""
         done, forking = 0, multiprocessing.get_context("fork")
         while done < len(batch):
             reader, writer = forking.Pipe(duplex=False)
@@ -96,7 +95,7 @@ class Supervisor(Launcher):
                 writer.send(outcome)
 
     def _parallel(self, batch: Batch, first: int) -> Iterator[JobReturn]:
-        """Launchers number their jobs in a row, so each stretch of sound jobs is one launch."""
+        """Launch each stretch of jobs that compose at once, as launchers number jobs in a row."""
         start = 0
         for index, overrides in enumerate(batch):
             try:
@@ -108,7 +107,7 @@ class Supervisor(Launcher):
         yield from self._together(batch[start:], first + start)
 
     def _together(self, batch: Batch, first: int) -> Iterator[JobReturn]:
-        """A dead worker loses the whole launch, so halve that until the culprit is alone."""
+        """Launch a batch. A dead worker loses all of it, so halve it until the culprit is alone."""
         if not batch:
             return
         self.task.threads = threads_for_each(self.config, len(batch))
