@@ -1,4 +1,4 @@
-"""circle-quant: a post-training quantizer for Circle and LiteRT models."""
+"""circle-quant quantizes trained Circle and LiteRT models."""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ __all__ = ["Result", "UserError", "quantize"]
 
 
 def __getattr__(name: str) -> object:
-    """The Python API is imported on first use, so the command line does not pay for it."""
+    """Import the Python API on first use, so that the command line does not pay for it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import pipeline.api

@@ -1,4 +1,4 @@
-"""The pipeline as a function, for notebooks and scripts."""
+"""Offers the pipeline as a function, for notebooks and scripts."""
 
 import os
 import threading
@@ -31,8 +31,8 @@ from pipeline.util.files import write_text
 __all__ = ["Result", "UserError", "launch", "quantize"]
 
 File = str | os.PathLike[str]
-SampleSource = File | ArrayLike | Mapping[str, ArrayLike] | Iterable[Any]
-"""A path as for `data.path`, one array, arrays by input name, or an iterable of samples."""
+SampleInput = File | ArrayLike | Mapping[str, ArrayLike] | Iterable[Any]
+"""Samples are a path as for `data.path`, an array, arrays by input name, or an iterable."""
 
 # A run takes every core, and sets the process's thread counts.
 _running = threading.RLock()
@@ -40,19 +40,21 @@ _running = threading.RLock()
 
 @dataclass(frozen=True)
 class Result:
+    """A finished run gives this: its model, its figures and its directory."""
+
     directory: Path
     model_path: Path
     mae: float | None
-    """None, like the next, if the run had no samples."""
+    """The mean absolute error is in the outputs' units, and None if the run had no samples."""
     sqnr_db: float | None
-    """Of the worst output."""
+    """The SQNR in dB is that of the worst output, and None if the run had no samples."""
     top1: float | None
-    """None without labels."""
+    """The top-1 accuracy runs from 0 to 1, and is None without labels."""
     cost: Cost
     layers: Mapping[str, str] = field(repr=False)
-    """The precision of each layer."""
+    """This maps each layer's name to its mode."""
     record: Mapping[str, Any] = field(repr=False)
-    """All of result.json."""
+    """This is the whole content of result.json."""
     summary: str = field(repr=False)
 
     @property
@@ -65,10 +67,10 @@ class Result:
 
 def quantize(
     model: File | bytes,
-    samples: SampleSource | None = None,
+    samples: SampleInput | None = None,
     *,
     labels: ArrayLike | None = None,
-    validation: SampleSource | None = None,
+    validation: SampleInput | None = None,
     validation_labels: ArrayLike | None = None,
     config: Mapping[str, object] | Sequence[str] = (),
     directory: File | None = None,
@@ -131,7 +133,7 @@ def launch(config: DictConfig, overrides: Sequence[str], directory: Path) -> Run
 
 
 def _spelled(value: object) -> str:
-    """A value in the grammar of Hydra's overrides."""
+    """Spell a value in the grammar of Hydra's overrides."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -153,7 +155,7 @@ def _model_file(model: File | bytes, folder: Path) -> Path:
 
 
 def _data_file(
-    samples: SampleSource | None, labels: ArrayLike | None, model: Path, path: Path
+    samples: SampleInput | None, labels: ArrayLike | None, model: Path, path: Path
 ) -> Path | None:
     if samples is None or isinstance(samples, str | os.PathLike):
         if labels is not None:
@@ -175,7 +177,7 @@ def _by_name(samples: Any, model: Path, argument: str) -> dict[str, Any]:
         return dict(samples)
     if hasattr(samples, "__array__"):
         return {"input_0": samples}
-    source = open_memory(samples, None, Inputs(read_model(model.expanduser()), log.info), argument)
-    columns = zip(*map(source.read, range(source.count)), strict=True)
+    dataset = open_memory(samples, None, Inputs(read_model(model.expanduser()), log.info), argument)
+    columns = zip(*map(dataset.read, range(dataset.count)), strict=True)
     named: dict[str, Any] = {f"input_{index}": column for index, column in enumerate(columns)}
-    return named if source.labels is None else named | {"labels": list(source.labels)}
+    return named if dataset.labels is None else named | {"labels": list(dataset.labels)}

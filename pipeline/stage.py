@@ -1,4 +1,4 @@
-"""What a stage is, and how its config becomes one."""
+"""Defines what a stage is, and makes one from its config group."""
 
 import dataclasses
 import inspect
@@ -20,7 +20,7 @@ Made = TypeVar("Made")
 
 
 class Stage:
-    """Makes artifacts from artifacts. One that needs what it makes revises it.
+    """A stage makes artifacts from artifacts. One that needs what it makes revises it.
 
     The keys of its config group are the arguments of its class.
     """
@@ -28,22 +28,22 @@ class Stage:
     needs: ClassVar[tuple[str, ...]] = ()
     makes: ClassVar[tuple[str, ...]] = ()
     checks: ClassVar[tuple[str, ...]] = ()
-    """The artifacts that `check` needs."""
+    """These are the artifacts that `check` needs."""
     borrows: ClassVar[tuple[str, ...]] = ()
-    """The keys of other groups that it reads, such as "solver.levels", or whole groups."""
+    """It reads these keys of other groups, such as "solver.levels", or these whole groups."""
     borrowed: Mapping[str, Any] = MappingProxyType({})
-    """The values of those keys. The runner sets them before `check`."""
+    """The runner puts the values of the `borrows` keys here before it calls `check`."""
     unkeyed: ClassVar[tuple[str, ...]] = ()
-    """Keys that the cache ignores, such as paths: it goes by what `Run.reads` finds there."""
+    """The cache ignores these keys, such as paths: it goes by the files given to `Run.reads`."""
     cacheable: ClassVar[bool] = False
-    """For a user's stage: that its result follows from its needs, its config, its source file
+    """A user's stage sets this if its result follows from its needs, its config, its class's file
     and what it declares to `Run.reads`. Otherwise nothing that comes from it is cached."""
 
     def check(self, *args: Any, **artifacts: Any) -> None:
         """Refuse a bad config. Called with the artifacts in `checks` as soon as they exist."""
 
     def run(self, *args: Any, **artifacts: Any) -> Artifacts:
-        """Called with the Run, then the artifacts in `needs` by name."""
+        """Return the artifacts in `makes`, given the Run and those in `needs` by name."""
         raise NotImplementedError
 
 
@@ -83,7 +83,7 @@ def instantiate(kind: type[Made], group: str, values: Mapping[str, Any]) -> Made
 
 
 def literal(value: Any) -> Any:
-    """Resolved values, escaped so that OmegaConf does not resolve them again."""
+    """Escape resolved values, so that OmegaConf does not resolve them again."""
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -100,7 +100,7 @@ def unknown_key(key: str, allowed: list[str]) -> UserError:
 
 
 def config_error(error: OmegaConfBaseException, prefix: str = "") -> UserError:
-    """OmegaConf's complaint in a line or two, with what is allowed."""
+    """Word OmegaConf's complaint in a line or two, with what is allowed."""
     key, parent = prefix + str(error.full_key), error.parent_node
     if isinstance(error, KeyError | AttributeError) and isinstance(parent, DictConfig):
         return unknown_key(key, list(map(str, parent)))

@@ -1,4 +1,4 @@
-"""The command line's process: how it starts and how it ends."""
+"""Sets up the command line's process, and turns each fault into a message and an exit status."""
 
 import gc
 import io
@@ -21,7 +21,7 @@ _BLAS_THREADS = (
 def main() -> None:
     for name in _BLAS_THREADS:
         os.environ.setdefault(name, "1")
-    sys.path.append(str(Path.cwd()))  # Users' own stages, solvers and data sources.
+    sys.path.append(str(Path.cwd()))  # Users' own stages, solvers and data functions.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names may hold letters that the locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.disable()  # Until a job starts: imports leave no garbage.

@@ -1,4 +1,4 @@
-"""The functions that Hydra calls with a composed config."""
+"""Holds the functions that Hydra calls with a composed config."""
 
 import math
 import sys
@@ -18,11 +18,11 @@ from pipeline.run.record import read_record
 from pipeline.run.runner import execute
 
 WORST = math.inf
-"""The objective of a job that failed, or that measured no error."""
+"""A sweeper gets this objective for a job that failed, or that measured no error."""
 
 
 def record_failure(directory: Path, reason: str) -> None:
-    """Write the result.json of a job that could not."""
+    """Write the result.json of a job that failed before it could write its own."""
     run = Run(directory)
     run.record["reason"] = reason
     run.finish()
@@ -44,7 +44,7 @@ def single_run(config: DictConfig) -> None:
 
 
 def _run(config: DictConfig) -> Run:
-    """A run that fails before the dump stage writes its report still gets one."""
+    """Execute a config, and write a report even if the run fails before the dump stage."""
     runtime = HydraConfig.get().runtime
     directory = Path(runtime.output_dir)
     report = directory / "report.html"
@@ -70,10 +70,10 @@ def _run(config: DictConfig) -> Run:
 
 @dataclass
 class SweepTask:
-    """A job of a sweep, in any process. Returns its mean absolute error, to be minimized."""
+    """Runs one job of a sweep, in any process, and returns its mean absolute error to minimize."""
 
     threads: int | None = None
-    """The job's share of the cores, unless its config sets `threads`."""
+    """The job gets this many threads, unless its config sets `threads`."""
 
     def __call__(self, config: DictConfig) -> float:
         hydra = HydraConfig.get()

@@ -1,4 +1,4 @@
-"""A sweep: Hydra's sweeper picks the jobs, and their results become one table."""
+"""Runs a sweep: Hydra's sweeper picks the jobs, and their results become one table."""
 
 from pathlib import Path
 

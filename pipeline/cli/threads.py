@@ -31,7 +31,7 @@ def fit_launcher(config: DictConfig) -> None:
 
 
 def threads_for_each(config: DictConfig, jobs: int) -> int | None:
-    """None, for every core that the process has, where jobs do not share them."""
+    """Return each job's share of the cores, or None for a launcher that is not known here."""
     launcher = config.hydra.launcher
     if "n_jobs" in launcher:
         share = cores() // min(launcher.n_jobs, jobs)

@@ -1,4 +1,4 @@
-"""The only module that uses Hydra's internals, which is why its version has an upper bound."""
+"""This module alone uses Hydra's internals, which are why its version has an upper bound."""
 
 import threading
 from collections.abc import Iterator
@@ -9,7 +9,6 @@ from typing import Any
 from hydra import version
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.basic_launcher import BasicLauncher
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
@@ -27,7 +26,7 @@ from omegaconf import DictConfig
 from pipeline.compose.user_files import read_config
 from pipeline.errors import UserError
 
-__all__ = ["BasicLauncher", "Loader", "create_config_search_path", "get_args_parser"]
+__all__ = ["Loader", "create_config_search_path", "get_args_parser"]
 
 _composing = threading.RLock()
 parse_header = FileConfigSource._get_header_dict

@@ -39,7 +39,7 @@ _LIST_KEY = re.compile(r"solver\.levels|quantize\.(then|scales|zero_points)|dump
 
 
 class _UserConfFirst(SearchPathPlugin):
-    """A user's edited copy of a bundled file wins. Other Hydra apps are left alone."""
+    """Lets a user's edited copy of a bundled file win. Other Hydra apps are left alone."""
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         ours = any(Path(element.path) == CONF for element in search_path.get_path())

@@ -1,4 +1,4 @@
-"""The typed config: one dataclass for each group. docs/config.md explains the keys."""
+"""Types the config, with one dataclass for each group. docs/config.md explains the keys."""
 
 from dataclasses import asdict
 from typing import Any
@@ -22,7 +22,7 @@ from pipeline.config.stages import SolverConfig as SolverConfig
 
 
 def schema() -> dict[str, Any]:
-    """The root config. Stages that revise one artifact run in this order.
+    """Return the root config. Stages that revise one artifact run in this order.
 
     `job`, `target` and `solver` stay open, so that a YAML file can add its class's own keys.
     They are checked against that class when the stage is made.

@@ -1,4 +1,4 @@
-"""What the config of every stage has."""
+"""Defines what the config of every stage has."""
 
 from dataclasses import dataclass
 

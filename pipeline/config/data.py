@@ -1,4 +1,4 @@
-"""The `data` group."""
+"""Types the `data` group."""
 
 from dataclasses import dataclass
 from enum import auto
@@ -9,7 +9,7 @@ from pipeline.util.choice import Choice
 
 
 class DataFormat(Choice):
-    """Names with one value are ONE's spellings of one format."""
+    """A data set has one of these formats. Names with one value are ONE's spellings of one."""
 
     auto = 0
     npz = 1
@@ -43,7 +43,7 @@ class DataConfig(StageConfig):
     format: DataFormat = DataFormat.auto
     labels_file: str | None = None
     count: int | None = None
-    """The most samples to take from `path`, or the number of random ones."""
+    """At most this many samples are taken from `path`, or this many random ones are made."""
     validation_path: str | None = None
     validation_format: DataFormat = DataFormat.auto
     validation_labels_file: str | None = None

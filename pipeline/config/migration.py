@@ -26,7 +26,7 @@ _MIRRORS = {
 
 
 def migrated_group(group: str, values: Any) -> Any:
-    """The keys of one group. Those of a current config come back as they are."""
+    """Upgrade the keys of one group. Those of a current config come back as they are."""
     if not isinstance(values, dict):
         return values
     mirrors = _MIRRORS.get(group, {})
@@ -43,7 +43,7 @@ def migrated_group(group: str, values: Any) -> Any:
 
 
 def migrated_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's whole config. One without the group `rewrite` is from release 0.1."""
+    """Upgrade a run's whole config. One without the group `rewrite` is from release 0.1."""
     if "rewrite" in config:
         return dict(config)
     groups = {group: migrated_group(group, values) for group, values in config.items()}

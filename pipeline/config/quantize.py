@@ -1,4 +1,4 @@
-"""The `quantize` group: CircleQuantizer's algorithms and their parameters."""
+"""Types the `quantize` group: CircleQuantizer's algorithms and their parameters."""
 
 from dataclasses import dataclass, field
 from enum import auto
@@ -11,7 +11,7 @@ from pipeline.util.choice import Choice
 
 
 class Algorithm(Choice):
-    """CircleQuantizer's algorithms."""
+    """These are circleQuantizer's algorithms."""
 
     QuantizeDequantizeWeights = auto()
     QuantizeWithMinMax = auto()
@@ -48,7 +48,7 @@ class QuantizeConfig(StageConfig):
     def result_type(
         self, given: DType, allowed: list[DType], target: str, default: DType | None = None
     ) -> DType:
-        """The type to convert to, by default the first allowed. Raises a `UserError` otherwise."""
+        """Return the type to convert to, by default the first allowed, or raise a `UserError`."""
         wanted = self.output_model_dtype or default or allowed[0]
         if self.input_model_dtype is not given or wanted not in allowed:
             raise UserError(

@@ -1,4 +1,4 @@
-"""The groups of the other stages."""
+"""Types the config groups other than `data` and `quantize`."""
 
 from dataclasses import dataclass, field
 from enum import auto
@@ -15,7 +15,7 @@ class CalibrationMode(Choice):
 
 
 class RangeRule(Choice):
-    """How refinement chooses an activation's 8-bit range."""
+    """Refinement chooses an activation's 8-bit range by one of these rules."""
 
     output = auto()
     percentile = auto()
@@ -31,7 +31,7 @@ class Propagation(Choice):
 
 
 class Side(Choice):
-    """Which end of the graph bisection widens."""
+    """Bisection widens the graph from this end."""
 
     auto = 1
     front = 2
@@ -48,7 +48,7 @@ class VisqMetric(Choice):
 @dataclass
 class JobConfig(StageConfig):
     stages: list[str] | None = None
-    """The groups whose stages run; None for all."""
+    """The stages of these groups run, or all of them for None."""
 
 
 @dataclass
@@ -87,7 +87,7 @@ class RefineConfig(StageConfig):
 
 @dataclass
 class SolverConfig(StageConfig):
-    """The keys that every solver has, so that one sweep can cover several solvers."""
+    """Every solver has these keys, so that one sweep can cover several solvers."""
 
     searches: bool = True
     qerror_ratio: float | None = None

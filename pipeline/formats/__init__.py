@@ -1,1 +1,1 @@
-"""Model files and data sets: the only code that knows FlatBuffers or HDF5."""
+"""Reads and writes model files and data sets. No other code knows their formats."""

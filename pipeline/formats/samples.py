@@ -1,4 +1,4 @@
-"""Samples that are read when they are needed, from any thread."""
+"""Defines samples that are read when they are needed, from any thread."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,14 +9,16 @@ import numpy as np
 from pipeline.graph import Array
 
 Sample = list[Array]
-"""One array for each input of the model, in its order, type and full shape."""
+"""A sample has one array for each input of the model, in its order, type and full shape."""
 
 
 @dataclass(frozen=True, eq=False)
 class Samples(Sequence[Sample]):
+    """This selection from a data set reads each sample only when it is indexed."""
+
     read: Callable[[int], Sample]
     indices: Sequence[int]
-    """Which samples of the source these are."""
+    """These are the samples' positions in their data set."""
     all_labels: Array | Sequence[Array] | None = None
 
     def __len__(self) -> int:
@@ -38,18 +40,18 @@ class Samples(Sequence[Sample]):
         return replace(self, indices=[self.indices[at] for at in positions])
 
     def spread(self, most: int) -> "Samples":
-        """At most this many, evenly spaced, as a data set is often sorted by class."""
+        """Pick at most this many, evenly spaced, as a data set is often sorted by class."""
         count = min(most, len(self))
         return self.picked([i * len(self) // count for i in range(count)])
 
 
 @dataclass(frozen=True)
 class Data:
-    """A run's samples. There are none for a model that holds its ranges and came without data."""
+    """These are a run's samples. A model that holds its ranges may come without any."""
 
     calibration: Samples | None = None
     validation: Samples | None = None
-    """Samples that nothing is fitted to."""
+    """Nothing is fitted to these samples."""
 
     @property
     def scoring(self) -> Samples | None:

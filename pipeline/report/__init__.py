@@ -1,1 +1,1 @@
-"""report.html, of a run and of a sweep."""
+"""Presents results: report.html, the summary, a sweep's table and the diagnosis of a failure."""

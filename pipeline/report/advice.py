@@ -1,4 +1,4 @@
-"""The settings to try after a run has missed its goal or its floor."""
+"""Suggests the settings to try after a run has missed its goal or its floor."""
 
 from pipeline.graph import FLOAT
 from pipeline.plan.solution import Solution
@@ -9,7 +9,7 @@ def try_next(*steps: str) -> list[str]:
 
 
 def remedies(solution: Solution) -> list[str]:
-    """The settings that held a run back, the most likely first."""
+    """List the settings that held a run back, the most likely first."""
     recipe = solution.recipe
     if recipe is None or not recipe.ranges.observed:
         return ["quantize=QuantizeWithMinMax solver=sensitivity, with calibration samples"]

@@ -1,4 +1,4 @@
-"""The charts, as Plotly's JSON. A point's `customdata` is the id of its row on the page."""
+"""Builds the charts as Plotly's JSON. A point's `customdata` is the id of its row on the page."""
 
 from collections.abc import Sequence
 from html import escape
@@ -15,7 +15,7 @@ _CROWD = 150
 
 
 def _text(name: str, most: int = 90) -> str:
-    """Plotly reads tags in its labels. Long names tend to differ in their ends."""
+    """Escape a name, as Plotly reads tags, and keep its end, where long names tend to differ."""
     return escape(name if len(name) <= most else f"…{name[1 - most :]}", quote=False)
 
 
@@ -29,30 +29,30 @@ def _figure_axis(key: str, **settings: Any) -> dict[str, Any]:
     return _axis(FIGURES[key].label, hoverformat=form, zeroline=False, **ticks, **settings)
 
 
-def _by_layer(layers: Sequence[OperatorRow], values: list[Any], form: str, **trace: Any) -> Chart:
+def _by_operator(rows: Sequence[OperatorRow], values: list[Any], form: str, **trace: Any) -> Chart:
     return {
-        "x": [layer.index for layer in layers],
+        "x": [row.index for row in rows],
         "y": values,
-        "hovertext": [f"{_text(layer.code)} {_text(layer.name)}" for layer in layers],
-        "customdata": [f"op{layer.index}" for layer in layers],
+        "hovertext": [f"{_text(row.code)} {_text(row.name)}" for row in rows],
+        "customdata": [f"op{row.index}" for row in rows],
         "hovertemplate": f"%{{hovertext}}<br>{form}<extra></extra>",
         **trace,
     }
 
 
-def error_by_layer(layers: Sequence[OperatorRow]) -> Chart:
-    mode = "lines+markers" if len(layers) <= _CROWD else "lines"
-    values = [layer.sqnr_db for layer in layers]
-    trace = _by_layer(layers, values, "%{y:.1f} dB", mode=mode, line={"color": BLUE, "width": 1.5})
+def error_by_layer(rows: Sequence[OperatorRow]) -> Chart:
+    mode = "lines+markers" if len(rows) <= _CROWD else "lines"
+    values = [row.sqnr_db for row in rows]
+    trace = _by_operator(rows, values, "%{y:.1f} dB", mode=mode, line={"color": BLUE, "width": 1.5})
     layout = {"xaxis": _axis("operator", zeroline=False), "yaxis": _axis("SQNR, dB")}
     return {"data": [trace], "layout": layout | {"hovermode": "x"}}
 
 
-def sensitivity_by_layer(layers: Sequence[OperatorRow]) -> Chart:
+def sensitivity_by_layer(rows: Sequence[OperatorRow]) -> Chart:
     traces = [
-        _by_layer(
-            layers,
-            [layer.shares.get(part, 0) for layer in layers],
+        _by_operator(
+            rows,
+            [row.shares.get(part, 0) for row in rows],
             f"{part}: %{{y:.2%}}",
             type="bar",
             name=part,
@@ -67,7 +67,7 @@ def sensitivity_by_layer(layers: Sequence[OperatorRow]) -> Chart:
 
 
 def ranges(spans: Sequence[Span]) -> Chart:
-    """Each tensor on its own scale, where its grid runs from 0 to 1."""
+    """Chart each tensor's range on a scale of its own, where its grid runs from 0 to 1."""
     rows = list(range(len(spans)))
     ends = [span.on_grid for span in spans]
     bars = {"type": "bar", "orientation": "h", "y": rows}
@@ -81,7 +81,7 @@ def ranges(spans: Sequence[Span]) -> Chart:
         "hovertext": [f"{span.observed[0]:.4g} to {span.observed[1]:.4g}" for span in spans],
         "hoverinfo": "text",
     }
-    labels = [f"{_text(span.name, 36)} #{span.layer.index}" for span in spans]
+    labels = [f"{_text(span.name, 36)} #{span.row.index}" for span in spans]
     layout = {
         "xaxis": _axis("", tickvals=[0, 1], ticktext=["lowest level", "highest level"]),
         "yaxis": _axis("", tickvals=rows, ticktext=labels, autorange="reversed", zeroline=False),
@@ -109,7 +109,7 @@ def solver_steps(steps: Sequence[Figures]) -> Chart:
 
 
 def trade_off(points: Sequence[Figures], cost: str) -> Chart:
-    """Error against a cost. A point has a `label`, and may have a `row` or be `chosen`."""
+    """Chart error against a cost. A point has a `label`, and may have a `row` or be `chosen`."""
 
     def trace(name: str, members: Sequence[Figures], marker: Chart, mode: str = "markers") -> Chart:
         return {

@@ -1,4 +1,4 @@
-"""A result beside the float model that it was made from."""
+"""Compares a result with the float model that it was made from."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,22 +21,22 @@ class Comparison:
 
     run: Run
     reference: Model
-    """The float model whose inner tensors match the result's: refinement rescales some."""
+    """This float model's inner tensors match the result's, which refinement may have rescaled."""
     result: Model
     samples: Samples | None
     key: str
-    """It tells this result from the stage's others in the cache."""
+    """This tells the result from the stage's others in the cache."""
 
     @cached_property
     def layer_errors(self) -> list[LayerError]:
-        """The errors on a few of the samples. The list is empty without any."""
+        """Measure the errors on a few of the samples. The list is empty without any."""
         samples = self.samples
         if samples is None:
             return []
 
         def measure() -> Arrays:
-            found = layer_errors(self.reference, self.result, samples.spread(LAYER_SAMPLES))
-            return {"figures": np.array([(e.signal, e.mse, e.tae, e.mpeir) for e in found])}
+            errors = layer_errors(self.reference, self.result, samples.spread(LAYER_SAMPLES))
+            return {"figures": np.array([(e.signal, e.mse, e.tae, e.mpeir) for e in errors])}
 
         figures = self.run.memo(measure, "layer errors", self.key, shared=True)["figures"]
         pairs = matching_layers(self.reference, self.result)

@@ -1,4 +1,4 @@
-"""Finds the layers at which an output's accuracy collapses, and why where that is simple."""
+"""Finds the operators at which an output's accuracy collapses, and why where that is simple."""
 
 from dataclasses import dataclass
 
@@ -20,6 +20,8 @@ DWARFS = 8
 
 @dataclass(frozen=True)
 class Collapse:
+    """At this operator the SQNR falls, from `before_db` at its input to `after_db`."""
+
     op: Operator
     tensor: Tensor
     quantized: Tensor
@@ -30,7 +32,7 @@ class Collapse:
 def collapses(
     compared: Comparison, recipe: Recipe | None, part: Part, reached_db: float
 ) -> list[Collapse]:
-    """The layers before an output's part whose result is furthest below their worst input."""
+    """Find the operators before an output's part whose SQNR is furthest below their input's."""
     graph = compared.reference.main
     errors = {error.tensor: error for error in compared.layer_errors}
     if recipe and recipe.ranges.observed:
@@ -39,38 +41,38 @@ def collapses(
         cut = {t for t, span in limits.spans.items() if limits.peaks[t] > 4 * max(map(abs, span))}
         errors = {tensor: error for tensor, error in errors.items() if tensor not in cut}
     relevant = feeding(graph, part.tensor)
-    levels: dict[Tensor, float] = {}
-    found = []
+    sqnr_db: dict[Tensor, float] = {}
+    falls = []
     for op in filter(relevant.__contains__, graph.operators):
-        before = min([HEALTHY_DB, *(levels[t] for t in op.operands if t in levels)])
+        before = min([HEALTHY_DB, *(sqnr_db[t] for t in op.operands if t in sqnr_db)])
         for tensor in op.outputs:
             error = errors.get(tensor)
-            levels[tensor] = error.sqnr_db if error else before
+            sqnr_db[tensor] = error.sqnr_db if error else before
             if error and error.sqnr_db < before:
-                found.append(Collapse(op, tensor, error.quantized, before, error.sqnr_db))
-    if part.mask is not None and reached_db < (before := levels.get(part.tensor, HEALTHY_DB)):
+                falls.append(Collapse(op, tensor, error.quantized, before, error.sqnr_db))
+    if part.mask is not None and reached_db < (before := sqnr_db.get(part.tensor, HEALTHY_DB)):
         # The join's own figure is that of its large part.
         join = graph.producer[graph.outputs[part.output]]
         while not join.has(Trait.JOINS):
             join = graph.producer[join.operands[0]]
         if error := errors.get(join.outputs[0]):
-            found.append(Collapse(join, error.tensor, error.quantized, before, reached_db))
-    found.sort(key=lambda c: c.after_db - c.before_db)
-    others = [c for c in found[1:] if c.after_db < min(c.before_db - 3, reached_db + 10)]
-    return [*found[:1], *others][:MOST_BLAMED]
+            falls.append(Collapse(join, error.tensor, error.quantized, before, reached_db))
+    falls.sort(key=lambda c: c.after_db - c.before_db)
+    others = [c for c in falls[1:] if c.after_db < min(c.before_db - 3, reached_db + 10)]
+    return [*falls[:1], *others][:MOST_BLAMED]
 
 
-def explained(compared: Comparison, found: list[Collapse]) -> list[str]:
-    """The lines of a message that name each collapse, and its cause where that is simple."""
+def explained(compared: Comparison, falls: list[Collapse]) -> list[str]:
+    """Write the lines of a message that name each collapse, and its cause where that is simple."""
     samples, graph = compared.samples, compared.reference.main
-    if not found or samples is None:
+    if not falls or samples is None:
         return []
-    near = (t for c in found for t in (c.tensor, *c.op.operands, *_joined(graph, c)))
+    near = (t for c in falls for t in (c.tensor, *c.op.operands, *_joined(graph, c)))
     tensors = tuple(dict.fromkeys(t for t in near if t.is_float and not t.is_constant))
     session = Session.simulating(compared.reference, Graph(graph.inputs, tensors, graph.operators))
     values = dict(zip(tensors, session.run(samples[0]), strict=True))
     lines = ["The tensors to blame:"]
-    for c in found:
+    for c in falls:
         made = compared.result.main.producer[c.quantized]
         cause = _dwarfed(_joined(graph, c), values) or _cause(c, values, made)
         line = (
@@ -81,7 +83,7 @@ def explained(compared: Comparison, found: list[Collapse]) -> list[str]:
 
 
 def _joined(graph: Graph, collapse: Collapse) -> list[Tensor]:
-    """The parts of the join that a layer is, or takes its scale from."""
+    """List the parts of the join that an operator is, or takes its scale from."""
     candidates = collapse.op, graph.sole_consumer(collapse.tensor)
     return next((op.operands for op in candidates if op and op.has(Trait.JOINS)), [])
 
@@ -96,11 +98,11 @@ def _dwarfed(parts: list[Tensor], values: dict[Tensor, Array]) -> str | None:
 
 def _cause(collapse: Collapse, values: dict[Tensor, Array], made: Operator) -> str | None:
     op, tensor = collapse.op, collapse.tensor
-    sources = [t for t in op.operands if t in values]
+    operands = [t for t in op.operands if t in values]
     grid = collapse.quantized.grid
     if grid and op.code == "SOFTMAX" and np.median(values[tensor]) < grid.scale[0]:
         return f"most of its values are below its fixed step of {grid.scale[0]:.3g}"
-    for candidate in (*sources, tensor):
+    for candidate in (*operands, tensor):
         if uneven := _uneven(values[candidate]):
             return uneven if candidate is tensor else f"in its input {candidate.name!r}, {uneven}"
     weights = made.weights if made.layout else None

@@ -1,4 +1,4 @@
-"""The figures by which runs and candidates are compared, and the front among them."""
+"""Names the figures by which runs and candidates are compared, and finds their Pareto front."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ Figures = Mapping[str, Any]
 class Figure(NamedTuple):
     label: str
     form: str
-    """A format that Python and Plotly read alike."""
+    """Python and Plotly read this format alike."""
     unit: str = ""
 
 
@@ -31,10 +31,10 @@ _COSTS = ("wide_mac_share", "weight_bytes", "activation_bytes")
 
 
 def figures_of(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that a result.json has."""
-    found = {**record, **record.get("model", {}), **record.get("cost", {})}
-    found |= record.get("error", {})
-    return {key: found[key] for key in FIGURES if found.get(key) is not None}
+    """Collect the figures that a result.json has."""
+    merged = {**record, **record.get("model", {}), **record.get("cost", {})}
+    merged |= record.get("error", {})
+    return {key: merged[key] for key in FIGURES if merged.get(key) is not None}
 
 
 def shown(key: str, value: float | None) -> str:
@@ -45,17 +45,17 @@ def shown(key: str, value: float | None) -> str:
 
 
 def costs_that_vary(*groups: Sequence[Figures]) -> list[str]:
-    """The costs that tell the members of a group apart, the most telling first; at least one."""
+    """List the costs that differ within a group, the most telling first; at least one."""
     varying = [c for c in _COSTS if any(len({point.get(c) for point in g}) > 1 for g in groups)]
     return varying or list(_COSTS[:1])
 
 
 def front(points: Sequence[Figures], cost: str) -> list[int]:
-    """The points that no other beats in error or cost and equals in the other, cheapest first."""
+    """Index the Pareto front of error against cost, cheapest first. Ties stay on it."""
     pairs = [(point.get(cost, 0), point["mae"], index) for index, point in enumerate(points)]
-    found, best = [], (-math.inf, math.inf)
+    members, best = [], (-math.inf, math.inf)
     for price, error, index in sorted(pair for pair in pairs if math.isfinite(pair[1])):
         if error < best[1] or (price, error) == best:
-            found.append(index)
+            members.append(index)
             best = price, error
-    return found
+    return members

@@ -28,7 +28,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _plotly() -> Path:
-    """Plotly's JavaScript. Importing its Python would take longer than the rest of the report."""
+    """Find Plotly's JavaScript. Importing its Python would take longer than the whole report."""
     spec = find_spec("plotly")
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError("No module named 'plotly'")
@@ -36,7 +36,7 @@ def _plotly() -> Path:
 
 
 def write_page(directory: Path, template: str, charts: Mapping[str, Chart], **values: Any) -> None:
-    """The scripts come last, so that the verdict shows before they load."""
+    """Write report.html. The scripts come last, so that the verdict shows before they load."""
     style = (_TEMPLATES / "report.css").read_text("utf-8")
     page = _environment().get_template(template).render(charts=charts, style=style, **values)
     scripts = [*([_plotly()] if charts else []), _TEMPLATES / "report.js"]

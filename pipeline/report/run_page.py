@@ -1,4 +1,4 @@
-"""The report of one run."""
+"""Writes the report of one run."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -25,33 +25,33 @@ def write_run_report(
     spans: Sequence[Span] = (),
     failure: str | None = None,
 ) -> None:
-    """`record` is the content of result.json. A run that made no model has nothing to draw."""
-    layers = [layer for drawing in drawings for layer in drawing.rows if layer.index >= 0]
+    """Write the report of a result.json's content. A run that made no model has no drawings."""
+    rows = [row for drawing in drawings for row in drawing.rows if row.index >= 0]
     spans = worst_spans(spans, WORST_TENSORS)
-    found = _solver_charts(record.get("solver", {}))
-    if measured := [layer for layer in layers if layer.sqnr_db is not None]:
-        found["errors"] = charts.error_by_layer(measured)
-    if sensitive := [layer for layer in layers if layer.shares]:
-        found["sensitivity"] = charts.sensitivity_by_layer(sensitive)
+    plots = _solver_charts(record.get("solver", {}))
+    if measured := [row for row in rows if row.sqnr_db is not None]:
+        plots["errors"] = charts.error_by_layer(measured)
+    if sensitive := [row for row in rows if row.shares]:
+        plots["sensitivity"] = charts.sensitivity_by_layer(sensitive)
     if spans:
-        found["ranges"] = charts.ranges(spans)
+        plots["ranges"] = charts.ranges(spans)
     rankings = {
-        "layers that add the most noise": _worst(layers, lambda layer: layer.added),
-        "most sensitive layers": _worst(layers, lambda layer: layer.share),
+        "layers that add the most noise": _worst(rows, lambda row: row.added),
+        "most sensitive layers": _worst(rows, lambda row: row.share),
     }
-    by_tone = groupby(layers, lambda layer: layer.tone)
+    by_tone = groupby(rows, lambda row: row.tone)
     typed = directory / ".hydra" / "overrides.yaml"
     write_page(
         directory,
         "run.html",
-        found,
+        plots,
         name=Path(record.get("source", {}).get("path", directory)).name,
         record=record,
         failure=failure,
         figures=figures_of(record),
-        layers=layers,
+        layers=rows,
         rankings=rankings,
-        counts=Counter((layer.tone, layer.mode) for layer in layers).most_common(),
+        counts=Counter((row.tone, row.mode) for row in rows).most_common(),
         stretches=[(tone, next(own).index, 1 + len(list(own))) for tone, own in by_tone],
         drawings=drawings,
         ROW=ROW,
@@ -62,19 +62,19 @@ def write_run_report(
 
 
 def _worst(
-    layers: Sequence[OperatorRow], figure: Callable[[OperatorRow], float]
+    rows: Sequence[OperatorRow], figure: Callable[[OperatorRow], float]
 ) -> list[OperatorRow]:
-    return sorted(filter(figure, layers), key=figure, reverse=True)[:WORST_LAYERS]
+    return sorted(filter(figure, rows), key=figure, reverse=True)[:WORST_LAYERS]
 
 
 def _solver_charts(solver: Mapping[str, Any]) -> dict[str, charts.Chart]:
-    found, steps = {}, solver.get("steps", [])
+    plots, steps = {}, solver.get("steps", [])
     if steps:
-        found["steps"] = charts.solver_steps(steps)
+        plots["steps"] = charts.solver_steps(steps)
     if candidates := solver.get("front"):
         points = [{**point, "label": f"candidate {n}"} for n, point in enumerate(candidates, 1)]
     else:
         points = [{**point, "label": f"step {n}"} for n, point in enumerate(steps, 1)]
     if points:
-        found["front"] = charts.trade_off(points, costs_that_vary(points)[0])
-    return found
+        plots["front"] = charts.trade_off(points, costs_that_vary(points)[0])
+    return plots

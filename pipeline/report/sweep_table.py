@@ -1,4 +1,4 @@
-"""A sweep's results, one row for each run."""
+"""Gathers a sweep's results, one row for each run, for the terminal, summary.csv and a report."""
 
 import csv
 import io
@@ -51,6 +51,8 @@ class Row:
 
 
 class Table:
+    """Reads the results of a sweep's jobs, and marks the Pareto front of each model."""
+
     def __init__(self, directory: Path, jobs: Sequence[Job]) -> None:
         self.directory = directory
         self.rows = [Row(job, directory) for job in jobs]
@@ -59,7 +61,7 @@ class Table:
         self.swept = [key for key in keys if len({r.settings.get(key) for r in self.rows}) > 1]
         self.fixed = {key: self.rows[0].settings[key] for key in keys if key not in self.swept}
         self.by_model: dict[str, list[Row]] = defaultdict(list)
-        """The runs with an error. Those of different models do not compare."""
+        """This groups the runs that measured an error by model, as only those compare."""
         for row in self.rows:
             if "mae" in row.figures:
                 self.by_model[row.record.get("source", {}).get("path", "")].append(row)
@@ -112,6 +114,6 @@ class Table:
 
 
 def _no_formula(cell: Any) -> Any:
-    """A spreadsheet takes a cell that starts with an apostrophe as text."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     risky = isinstance(cell, str) and re.match(r"[\t\r]|\s*[-+=@]", cell)
     return f"'{cell}" if risky and not _NUMBER.fullmatch(cell) else cell

@@ -1,4 +1,4 @@
-"""Results of expensive steps, kept between runs under a hash of what they came from."""
+"""Keeps the results of expensive steps between runs, under a hash of what they came from."""
 
 import io
 import os
@@ -25,7 +25,7 @@ _OURS = re.compile(rf"[0-9a-f]{{64}}\.entry|{SCRATCH_NAME}")
 
 
 def write_npz(path: Path, arrays: Arrays, comment: bytes = b"") -> None:
-    """As `numpy.savez`, for arrays of any name."""
+    """Write arrays of any name, which `numpy.savez` cannot, as an .npz file."""
     with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         archive.comment = comment
         for name, values in arrays.items():
@@ -34,7 +34,7 @@ def write_npz(path: Path, arrays: Arrays, comment: bytes = b"") -> None:
 
 
 class Cache:
-    """Entries appear by rename and carry checksums, so parallel jobs need no lock."""
+    """Stores arrays on disk. Entries appear by rename and carry checksums, so jobs need no lock."""
 
     def __init__(self, config: CacheConfig) -> None:
         if config.max_bytes < 0:
@@ -46,16 +46,16 @@ class Cache:
         self._written: list[Path] = []
 
     def memo(self, key: Callable[[], str | None], compute: Callable[[], Arrays]) -> Arrays:
-        """What has no key is computed every time."""
+        """Return the arrays under a key, or compute them, and store them unless it is None."""
         name = key() if self.enabled else None
         if name is None:
             return compute()
         path = self.folder / f"{name}.entry"
-        if (found := _read(path)) is not None:
+        if (stored := _read(path)) is not None:
             self.hits += 1
             with suppress(OSError):
                 os.utime(path)
-            return found
+            return stored
         self.misses += 1
         arrays = {name: np.asarray(values) for name, values in compute().items()}
         if sum(values.nbytes for values in arrays.values()) < self.max_bytes:
@@ -87,12 +87,12 @@ class Cache:
 
 
 def _label(path: Path, count: int) -> bytes:
-    """What a zip archive's checksums leave out: whose entry this is, and whether it is whole."""
+    """Say whose entry this is and how many arrays it has, which zip's checksums leave out."""
     return f"{path.stem} {count}".encode()
 
 
 def _read(path: Path) -> Arrays | None:
-    """None for a missing or damaged entry, whichever of its many errors zipfile picks."""
+    """Read an entry, or return None for a missing or damaged one, whatever zipfile raises."""
     with suppress(Exception), zipfile.ZipFile(path) as entry:
         # Reading a member whole checks its checksum before numpy trusts its header.
         members = {name.removesuffix(".npy"): entry.read(name) for name in entry.namelist()}

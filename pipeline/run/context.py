@@ -1,4 +1,4 @@
-"""One run: its directory, its record and its view of the cache."""
+"""Holds the state of one run: its directory, its record and its view of the cache."""
 
 import hashlib
 import json
@@ -36,7 +36,7 @@ def versions() -> dict[str, str]:
 
 @cache
 def _code() -> list[object]:
-    """Whatever changes results without changing the config: the source, libraries and machine."""
+    """List what changes results without changing the config: the code, libraries and machine."""
     root = Path(pipeline.__file__).parent.parent
     files = sorted(path for name in ("pipeline", "stages") for path in (root / name).rglob("*.py"))
     # Kernels for different instruction sets round differently.
@@ -45,13 +45,13 @@ def _code() -> list[object]:
 
 
 class Key:
-    """A hash of its parts, which waits for the hashes of files only when it is read."""
+    """A cache key hashes its parts, and waits for the hashes of files only when it is read."""
 
     def __init__(self, *parts: object, known: bool = True) -> None:
         self.parts = list(parts)
-        """A stage may add to them."""
+        """A running stage may add to these parts."""
         self.known: bool = known and all(part.known for part in parts if isinstance(part, Key))
-        """Whether the parts cover all that the result depends on."""
+        """This says whether the parts cover all that the result depends on."""
         self._hashed = -1, ""
 
     def __str__(self) -> str:
@@ -63,25 +63,25 @@ class Key:
 
 
 class Run:
-    """What a stage gets beside its artifacts."""
+    """A stage gets the run beside its artifacts, for notes, files, result.json and the cache."""
 
     def __init__(self, directory: Path, cache: Cache | None = None) -> None:
         self.directory = directory.absolute()
         self.cache = cache or Cache(CacheConfig(enabled=False))
         self.record: dict[str, Any] = {"format_version": FORMAT_VERSION, "status": "failed"}
-        """The content of result.json. Stages add to it, and pass nothing to each other in it."""
+        """This becomes result.json. Stages add to it, and pass nothing to each other in it."""
         self.config: dict[str, Any] = {}
-        """The run's whole config, for the jobs that start other runs."""
+        """This is the run's whole config, for the jobs that start other runs."""
         self.notes: list[str] = []
         self.needs_key = self.stage_key = Key()
-        """Of the running stage: its inputs, and those with its own config."""
+        """The first covers the running stage's artifacts, and the second its config too."""
         self.on_input: Callable[[str, Path, str], None] | None = None
-        """Hears of each input: its config key, its path and its hash."""
+        """This is called with the config key, the path and the hash of each input."""
         self._inputs: dict[str, tuple[Input, Future[str]]] = {}
         self._hasher = ThreadPoolExecutor(1)
 
     def note(self, text: str) -> None:
-        """Something that the user should know, for the summary and result.json."""
+        """Tell the user something, in the summary and in result.json."""
         if text not in self.notes:
             self.notes.append(text)
 
@@ -91,10 +91,10 @@ class Run:
         A small file that `travels`, and is no model or data set, is copied to the run directory.
         """
         if key not in self._inputs:
-            found = Input(path, files)
-            self._inputs[key] = found, self._hasher.submit(found.digest)
-            found.keep(key, self.directory, travels and not key.startswith(("model.", "data.")))
-            if found.copy in (*_MODEL_FILES, "recorded.circle", "huffman.circle"):
+            given = Input(path, files)
+            self._inputs[key] = given, self._hasher.submit(given.digest)
+            given.keep(key, self.directory, travels and not key.startswith(("model.", "data.")))
+            if given.copy in (*_MODEL_FILES, "recorded.circle", "huffman.circle"):
                 raise UserError(f"The run would overwrite {path}. Choose another hydra.run.dir.")
             if self.on_input:
                 self.on_input(key, path, self._inputs[key][1].result())
@@ -114,13 +114,13 @@ class Run:
 
     def finish(self) -> None:
         inputs = {}
-        for key, (found, digest) in self._inputs.items():
+        for key, (given, digest) in self._inputs.items():
             if not digest.exception():
-                inputs[key] = {"path": str(found.path), "sha256": digest.result()}
-                inputs[key] |= {"copy": found.copy} if found.copy else {}
-            if found.changed():
+                inputs[key] = {"path": str(given.path), "sha256": digest.result()}
+                inputs[key] |= {"copy": given.copy} if given.copy else {}
+            if given.changed():
                 self.cache.take_back()
-                self.note(f"{key} changed during the run: {found.path}. Run again.")
+                self.note(f"{key} changed during the run: {given.path}. Run again.")
         self._hasher.shutdown()
         self.record |= {"notes": self.notes, "inputs": inputs, "versions": versions()}
         self.record["cache"] = {"hits": self.cache.hits, "misses": self.cache.misses}
@@ -129,7 +129,7 @@ class Run:
         self.cache.trim()
 
     def _set_aside_earlier_model(self) -> None:
-        """In a directory that is used again, an old model must not pass for this run's."""
+        """Rename the model of an earlier run in this directory, lest it pass for this run's."""
         with suppress(UserError, KeyError, OSError):
             name = read_record(self.directory, "")["model"]["file"]
             copies = [given.copy for given, _ in self._inputs.values()]

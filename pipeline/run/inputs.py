@@ -1,4 +1,4 @@
-"""The files that a run reads: their hashes, and the copies that travel with it."""
+"""Hashes the files that a run reads, and copies the small ones into its directory."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ MOST_COPIED_BYTES = 2**22
 
 
 class Input:
-    """The file `path`, or the `files` that a folder or a list stands for."""
+    """An input is the file `path`, or the `files` that a folder or a list stands for."""
 
     def __init__(self, path: Path, files: Sequence[Path] = ()) -> None:
         self.path = path.resolve()
@@ -23,10 +23,10 @@ class Input:
         self._single = self._files == [path]
         self._seen: list[tuple[int, ...]] | None = self._stamps()
         self.copy: str | None = None
-        """Where the run directory holds it."""
+        """This is the input's path within the run directory, if that holds it."""
 
     def digest(self) -> str:
-        """A file's SHA-256. A folder's covers its files' names too: labels come from those."""
+        """Return the SHA-256. A folder's covers its files' names too: labels come from those."""
         if self._single:
             return sha256(self._files[0])
         inside = (file for file in self._files if file.is_relative_to(self._typed))
@@ -39,11 +39,11 @@ class Input:
         return None
 
     def changed(self) -> bool:
-        """Whether it was written to after the run began to read it."""
+        """Tell whether the input was written to after the run began to read it."""
         return self._stamps() != self._seen
 
     def keep(self, key: str, directory: Path, travels: bool) -> None:
-        """Note where the run directory holds it, after copying it there if it travels."""
+        """Note where the run directory holds the input, after copying it there if it travels."""
         if self.path.is_relative_to(directory.resolve()):
             self.copy = self.path.relative_to(directory.resolve()).as_posix()
         elif travels and self._is_small():

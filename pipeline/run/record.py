@@ -1,4 +1,4 @@
-"""result.json: the record of a run."""
+"""Reads result.json, the record of a run."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ FORMAT_VERSION = 1
 
 
 def read_record(directory: Path, key: str) -> dict[str, Any]:
-    """The result.json of the run directory that a config key names."""
+    """Read the result.json of the run directory that a config key names."""
     try:
         record = json.loads((directory / "result.json").read_bytes())
     except (OSError, ValueError) as error:

@@ -24,19 +24,19 @@ from pipeline.util.workers import use_threads
 
 Settings = dict[str, Any]
 MIRROR = re.compile(r"\$\{[\w.]+\}")
-"""A value that only repeats another key's."""
+"""This matches a value that only repeats another key's."""
 
 
 def resolve(config: DictConfig) -> Settings:
-    """The config as plain values."""
+    """Turn a config into plain values, and check its top-level keys."""
     try:
-        found = OmegaConf.to_container(
+        plain = OmegaConf.to_container(
             config, resolve=True, throw_on_missing=True, enum_to_str=True
         )
     except OmegaConfBaseException as error:
         raise config_error(error) from error
-    assert isinstance(found, dict)
-    settings, known = {str(key): value for key, value in found.items()}, list(schema())
+    assert isinstance(plain, dict)
+    settings, known = {str(key): value for key, value in plain.items()}, list(schema())
     for key, value in settings.items():
         if key not in known and not (isinstance(value, dict) and "_target_" in value):
             raise unknown_key(key, known)
@@ -54,7 +54,7 @@ def resolve(config: DictConfig) -> Settings:
 
 
 def frozen(config: DictConfig, settings: Settings) -> Settings:
-    """The config with nothing left to the environment. Keys that repeat others still do."""
+    """Resolve what a config leaves to the environment. Keys that repeat others still do."""
 
     def freeze(written: Any, value: Any) -> Any:
         if isinstance(written, dict):
@@ -65,7 +65,7 @@ def frozen(config: DictConfig, settings: Settings) -> Settings:
 
 
 def stage_groups(settings: Settings) -> list[str]:
-    """The groups whose stages the job runs, in config order."""
+    """List the groups whose stages the job runs, in config order."""
     wanted = settings["job"]["stages"]
     if not isinstance(wanted, list | None):
         raise UserError(f"job.stages is {wanted!r}. Give a list of groups, or null for all.")
@@ -88,7 +88,7 @@ def stages_of(settings: Settings) -> dict[str, Stage]:
 
 
 def order(stages: Mapping[str, Stage]) -> list[str]:
-    """A maker comes first, then the revisers in config order, then the readers."""
+    """Sort the stages: an artifact's maker, its revisers in config order, then its readers."""
     before: dict[str, set[str]] = {name: set() for name in stages}
     for artifact in dict.fromkeys(a for s in stages.values() for a in (*s.needs, *s.makes)):
         needing = [name for name, stage in stages.items() if artifact in stage.needs]

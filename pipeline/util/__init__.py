@@ -1,1 +1,1 @@
-"""General helpers that know nothing about models."""
+"""Holds general helpers that know nothing about models."""

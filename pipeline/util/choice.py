@@ -1,4 +1,4 @@
-"""Enums that users spell in configs."""
+"""Defines enums that users spell in configs."""
 
 from enum import Enum, EnumType
 from typing import Any, Self, cast
@@ -13,7 +13,7 @@ class _AnyCase(EnumType):
 
 
 class Choice(Enum, metaclass=_AnyCase):
-    """An enum whose names match in any letter case, as they do in ONE."""
+    """The names of this enum match in any letter case, as they do in ONE."""
 
     def __str__(self) -> str:
         return self.name

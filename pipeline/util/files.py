@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and their hashes."""
+"""Writes files so that they appear whole or not at all, and hashes files."""
 
 import hashlib
 import os
@@ -32,7 +32,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def sha256(*paths: Path) -> str:
-    """Of one file, its SHA-256; of several, that of their hashes in order."""
+    """Return the SHA-256 of one file, or that of several files' hashes in order."""
     digests = []
     for path in paths:
         with path.open("rb") as file:

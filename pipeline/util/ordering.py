@@ -1,4 +1,4 @@
-"""A topological order that stays as near as it can to a given one."""
+"""Finds a topological order that stays as near as it can to a given one."""
 
 import heapq
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,7 @@ Node = TypeVar("Node")
 
 
 def stable_order(predecessors: Mapping[Node, Iterable[Node]]) -> list[Node]:
-    """Of the nodes that are ready, the first in the mapping goes next. Raises CycleError."""
+    """Sort so that the first ready node in the mapping goes next. Raises CycleError."""
     nodes, sorter = list(predecessors), TopologicalSorter(predecessors)
     positions = {node: at for at, node in enumerate(nodes)}
     sorter.prepare()

@@ -1,4 +1,4 @@
-"""Progress bars, on a terminal only."""
+"""Shows progress bars, on a terminal only."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +22,7 @@ def _display() -> "Progress":
 
 @contextmanager
 def bar(description: str, total: int | None) -> Iterator[Callable[[], None]]:
-    """Gives the function that advances the bar. Bars nest."""
+    """Show a bar, and give the function that advances it. Bars nest."""
     if not sys.stderr.isatty():
         yield lambda: None
         return

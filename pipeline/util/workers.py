@@ -37,7 +37,7 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
 
 
 def each(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """`map`, in parallel, with few results held at a time."""
+    """Map `work` over the items in parallel, holding few results at a time."""
     threads = _threads or min(cores(), MOST_THREADS)
     if threads == 1 or len(items) < 2 or hasattr(_inside, "worker"):
         yield from map(work, items)

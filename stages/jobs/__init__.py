@@ -1,1 +1,1 @@
-"""The jobs other than `quantize`: check, diff, evaluate, operators and reproduce."""
+"""Holds the jobs other than `quantize`: check, diff, evaluate, operators and reproduce."""

@@ -1,4 +1,4 @@
-"""job=check: finds the faults of configs without running them."""
+"""job=check finds the faults of configs without running them."""
 
 import tempfile
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _OPENING = ("load", "target", "data")
 class Findings:
     faults: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
-    """The input files that are not there, whose checks were left out."""
+    """These input files are not there, so their checks were left out."""
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -83,9 +83,9 @@ class Check(JobConfig, Stage):
     require_files: bool | None = None
 
     def run(self, run: Run) -> Artifacts:
-        found: dict[str, Findings] = {}
+        by_config: dict[str, Findings] = {}
         for path in self.files() if self.paths else [None]:
-            findings = found[str(path or "the command line")] = Findings()
+            findings = by_config[str(path or "the command line")] = Findings()
             with tempfile.TemporaryDirectory() as folder, findings.noting():
                 if path:
                     config = compose_file(path, typed_overrides(run.directory))
@@ -94,12 +94,12 @@ class Check(JobConfig, Stage):
                 findings.examine(config, Run(Path(folder)))
             if self.require_files or (self.require_files is None and not path):
                 findings.faults += [f"There is no file {name}." for name in findings.absent]
-        run.record["check"] = {name: asdict(findings) for name, findings in found.items()}
-        for name, findings in found.items():
+        run.record["check"] = {name: asdict(findings) for name, findings in by_config.items()}
+        for name, findings in by_config.items():
             partly = f" (checked without {', '.join(findings.absent)}: not found)"
             if not findings.faults:
                 print(f"ok     {name}{partly if findings.absent else ''}")
-        if faults := [f"{name}: {fault}" for name in found for fault in found[name].faults]:
+        if faults := [f"{name}: {fault}" for name in by_config for fault in by_config[name].faults]:
             count = f"{len(faults)} fault{'s' * (len(faults) > 1)}"
             raise UserError("\n".join([f"The check found {count}.", *faults]))
         return {}

@@ -1,4 +1,4 @@
-"""job=diff: what changed between two runs, or two experiment files."""
+"""job=diff shows what changed between two runs, or two experiment files."""
 
 import json
 from collections.abc import Mapping
@@ -59,7 +59,7 @@ class Diff(JobConfig, Stage):
         return {}
 
     def record(self, run: Run, side: str, text: str) -> Record:
-        """A run's result.json. An experiment file is run first, in a folder of this run."""
+        """Read a run's result.json. An experiment file is run first, in a folder of this run."""
         path = Path(text).expanduser()
         if not path.is_dir():
             overrides = typed_overrides(run.directory)
@@ -89,7 +89,7 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
 
 
 def changed_keys(*records: Record) -> Changes:
-    """Without the keys that only repeat another, which is listed itself."""
+    """Compare the configs, less the keys that only repeat another, which is listed itself."""
     configs = [record.get("config", {}) for record in records]
     written = [_flat(config) for config in configs]
     values: list[Any] = [OmegaConf.to_container(OmegaConf.create(c), resolve=True) for c in configs]
@@ -122,8 +122,8 @@ def figure_rows(*records: Record) -> list[list[str]]:
 
 
 def remarks(before: Record, after: Record) -> list[str]:
-    """What a reviewer must know before reading the figures."""
-    found = [
+    """List what a reviewer must know before reading the figures."""
+    lines = [
         f"**The run {side} failed:** {code(record['reason'])}"
         for side, record in (("before", before), ("after", after))
         if "reason" in record
@@ -135,14 +135,14 @@ def remarks(before: Record, after: Record) -> list[str]:
 
     for key, (old, new) in differing("inputs").items():
         if old["sha256"] != new["sha256"]:
-            found.append(f"The content of {code(key)} differs.")
+            lines.append(f"The content of {code(key)} differs.")
     for name, (old, new) in differing("versions").items():
-        found.append(f"The version of {code(name)} went from {code(old)} to {code(new)}.")
+        lines.append(f"The version of {code(name)} went from {code(old)} to {code(new)}.")
     if "error" in before and "error" in after and _scored_on(before) != _scored_on(after):
-        found.append("The errors are over different samples. Give both one `data.validation_path`.")
+        lines.append("The errors are over different samples. Give both one `data.validation_path`.")
     if "model" in before and "model" in after and "sha256" not in differing("model"):
-        found.append("The two models are the same, byte for byte.")
-    return found
+        lines.append("The two models are the same, byte for byte.")
+    return lines
 
 
 def _scored_on(record: Record) -> object:

@@ -1,4 +1,4 @@
-"""job=evaluate: scores a quantized model, from any tool, against its float original."""
+"""job=evaluate scores a quantized model, from any tool, against its float original."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path

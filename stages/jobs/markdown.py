@@ -1,4 +1,4 @@
-"""Markdown for a pull request, in which users' text stays text."""
+"""Writes Markdown for a pull request, in which users' text stays text."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ MOST_CHARACTERS = 300
 
 
 def code(text: str) -> str:
-    """As code, where no link, mention or tag is live. Safe inside a table."""
+    """Format text as code, where no link, mention or tag is live, also inside a table."""
     if len(text) > MOST_CHARACTERS:
         half = MOST_CHARACTERS // 2
         text = f"{text[:half]}...{text[-half:]}"
@@ -21,7 +21,7 @@ def code(text: str) -> str:
 
 
 def section(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], empty: str) -> str:
-    """A table under a heading. The cells are Markdown already."""
+    """Write a table under a heading. The cells are Markdown already."""
     table = [header, ["---"] * len(header), *rows[:MOST_ROWS]]
     body = "\n".join(f"| {' | '.join(row)} |" for row in table) if rows else empty
     if len(rows) > MOST_ROWS:

@@ -1,4 +1,4 @@
-"""job=operators."""
+"""job=operators lists a model's operators, as ONE's circle-operator does."""
 
 import sys
 from dataclasses import dataclass

@@ -8,7 +8,7 @@ from pipeline.graph.builder import Builder
 
 
 def paired_with(quantized: Model, model: Model) -> Model:
-    """`quantized`, taking the samples of `model` and giving outputs in its order."""
+    """Make `quantized` take the samples of `model`, and give its outputs in that model's order."""
     b, inputs = Builder(), []
     for ours, theirs in zip(model.main.inputs, _paired(model, quantized, "inputs"), strict=True):
         takes_reals = theirs.is_float or theirs.is_quantized
@@ -45,7 +45,7 @@ def _signature_names(model: Model, side: str) -> list[str]:
 
 
 def _paired(model: Model, quantized: Model, side: str) -> list[Tensor]:
-    """By signature name, then by tensor name, and the rest by size in their order."""
+    """Pair inputs or outputs by signature name, then by tensor name, then by size in order."""
     ours, theirs = getattr(model.main, side), getattr(quantized.main, side)
     marks = [
         (_signature_names(m, side), [t.name for t in tensors], [t.size or -1 for t in tensors])

@@ -1,4 +1,4 @@
-"""job=reproduce: makes a run's model again from its directory alone."""
+"""job=reproduce makes a run's model again from its directory alone."""
 
 import sys
 from collections.abc import Mapping
@@ -61,18 +61,18 @@ class Reproduce(JobConfig, Stage):
         return {}
 
     def locate(self, key: str, entry: Mapping[str, str], directory: Path) -> Path:
-        """The run's own copy, the one under job.inputs_path, or the original."""
+        """Find an input: the run's own copy, the one under job.inputs_path, or the original."""
         original = Path(entry["path"])
         places = [directory / entry["copy"]] if "copy" in entry else []
         if self.inputs_path:
             places.append(Path(self.inputs_path).expanduser().absolute() / original.name)
-        found = next((place for place in (*places, original) if place.exists()), None)
-        if found is None:
+        present = next((place for place in (*places, original) if place.exists()), None)
+        if present is None:
             raise UserError(
                 f"{key} was {original}, which is gone. "
                 f"Set job.inputs_path to the folder that holds {original.name} now."
             )
-        return found
+        return present
 
     def confirm(self, run: Run, record: Mapping[str, Any], directory: Path) -> None:
         for prefix in ("", "validation_"):

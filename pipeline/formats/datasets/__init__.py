@@ -1,1 +1,1 @@
-"""Data sets. Each format's reader gives a `Source`; one pass checks it and makes `Samples`."""
+"""Reads data sets. Each format's reader gives a `Dataset`, which becomes checked `Samples`."""

@@ -8,37 +8,37 @@ from pipeline.formats.datasets.inputs import Input, Inputs, Shape
 
 
 def labels_key(keys: Iterable[str], inputs: Inputs) -> str | None:
-    """The key of the labels, unless an input has that name."""
+    """Return the key of the labels, unless an input has that name."""
     taken = {name.casefold() for item in inputs for name in _names(item)}
     return next((key for key in keys if key.casefold() in {"labels", "label"} - taken), None)
 
 
 def bind(shapes: Mapping[str, Shape], inputs: Inputs, where: str) -> list[str]:
-    """The key for each input, given the shape of one sample under each key."""
+    """Choose the key for each input, given the shape of one sample under each key."""
     labels = labels_key(shapes, inputs)
     shapes = {key: shape for key, shape in shapes.items() if key != labels}
-    found = by_name(shapes, inputs, where)
-    if not any(key is not None for key in found):
-        found = _by_shape(shapes, inputs)
-        if None not in found and len(shapes) > 1:
-            pairs = (f"{key!r} feeds {item}" for key, item in zip(found, inputs, strict=True))
+    bound = by_name(shapes, inputs, where)
+    if not any(key is not None for key in bound):
+        bound = _by_shape(shapes, inputs)
+        if None not in bound and len(shapes) > 1:
+            pairs = (f"{key!r} feeds {item}" for key, item in zip(bound, inputs, strict=True))
             inputs.note(f"No name in {where} is an input's, so by their shapes {some(pairs)}.")
-    if None in found:
-        missing = inputs[found.index(None)]
-        close = suggestion(missing.tensor.name, (key for key in shapes if key not in found))
+    if None in bound:
+        missing = inputs[bound.index(None)]
+        close = suggestion(missing.tensor.name, (key for key in shapes if key not in bound))
         held = some(f"{key!r} {list(shape)}" for key, shape in shapes.items()) or "no arrays"
         wanted = some(f"{item.tensor.name!r} {list(item.shape)}" for item in inputs)
         raise UserError(
             f"{where}: cannot tell which array is the model's {missing}. It holds {held}.{close} "
             f"Name the arrays after the inputs ({wanted}), or input_0, input_1... in that order."
         )
-    if unused := [repr(key) for key in shapes if key not in found]:
+    if unused := [repr(key) for key in shapes if key not in bound]:
         inputs.note(f"{where} also holds {some(unused)}, which no input takes.")
-    return [key for key in found if key is not None]
+    return [key for key in bound if key is not None]
 
 
 def by_name(keys: Collection[str], inputs: Inputs, where: str) -> list[str | None]:
-    """Binds by the inputs' own names, or else by input_0, input_1...
+    """Choose each input's key by its own name, or else by input_0, input_1...
 
     The two are weighed as wholes, since Keras calls a model's first input `input_1`.
     """
@@ -61,7 +61,7 @@ def by_name(keys: Collection[str], inputs: Inputs, where: str) -> list[str | Non
 
 
 def _share(keys: list[str | None], inputs: Inputs) -> None:
-    """Gives an input without a key that of its namesake in an earlier signature."""
+    """Give an input without a key that of its namesake in an earlier signature."""
     known: dict[str, str] = {}
     for at, item in enumerate(inputs):
         aliases = [alias for _, alias in item.aliases]
@@ -71,7 +71,7 @@ def _share(keys: list[str | None], inputs: Inputs) -> None:
 
 
 def _names(item: Input) -> list[str]:
-    """The most specific first."""
+    """List the names that an input goes by, the most specific first."""
     name = item.tensor.name
     qualified = [f"{key}/{own}" for key, alias in item.aliases for own in (alias, name)]
     plain = [name, *(alias for _, alias in item.aliases), name.removesuffix(":0")]
@@ -83,7 +83,7 @@ def _first(names: list[str], keys: Collection[str]) -> str | None:
 
 
 def _by_shape(shapes: Mapping[str, Shape], inputs: Inputs) -> list[str | None]:
-    """Binds only what cannot be swapped: one array fits the input, and no other of its graph."""
+    """Bind only what cannot be swapped: one array fits the input, and no other of its graph."""
     if len(shapes) == 1 and inputs.one_each:
         return [*shapes] * len(inputs)
     fitting = [[key for key, shape in shapes.items() if item.fits(shape)] for item in inputs]

@@ -1,4 +1,4 @@
-"""What every format gives, and the one pass that checks it and makes `Samples` of it."""
+"""Defines what every format's reader gives, and checks and converts that into `Samples`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ from pipeline.util.workers import each
 
 @dataclass(frozen=True)
 class Rows(Sequence[Array]):
-    """An array that is read one row at a time."""
+    """This array stays on disk or unconverted, and is read one row at a time."""
 
     shape: Shape
     read: Callable[[int], Array]
@@ -35,23 +35,23 @@ class Rows(Sequence[Array]):
 
 @dataclass(frozen=True)
 class Dataset:
-    """Samples as they are stored: an array for each input, of any type and shape."""
+    """A data set gives samples as stored: an array for each input, of any type and shape."""
 
     where: str
     count: int
     read: Callable[[int], Sequence[Array]]
     labels: Array | Sequence[Array] | None = None
     names: Sequence[str] = ()
-    """Of each sample, for messages."""
+    """Messages call the samples by these names."""
     slow: bool = False
-    """Whether reading takes decoding, which is then done once."""
+    """This says whether reading takes decoding, which is then done once."""
     files: Sequence[Path] = ()
-    """All that the samples and labels come from."""
+    """The samples and labels come from these files."""
     digest: str | None = None
-    """Stands for the content where no file holds it."""
+    """This hash stands for the content where no file holds it."""
 
     def sample(self, index: int, inputs: Sequence[Input] | None = None) -> Sample:
-        """As it is stored, or checked and converted for `inputs`."""
+        """Read a sample as it is stored, or checked and converted for `inputs`."""
         with blaming(self.where, index, self.names[index] if self.names else ""):
             arrays = list(self.read(index))
             return list(map(Input.checked, inputs, arrays)) if inputs else arrays
@@ -59,7 +59,7 @@ class Dataset:
 
 @contextmanager
 def blaming(where: str, index: int, name: str = "") -> Iterator[None]:
-    """Names the sample that turns out to be unfit."""
+    """Turn an `Unfit` into a `UserError` that names the sample."""
     try:
         yield
     except Unfit as fault:
@@ -73,7 +73,7 @@ def stacked(
     where: str,
     keys: Sequence[str] | None = None,
 ) -> Dataset:
-    """Named arrays with the sample axis first. `rows` opens those that are needed."""
+    """Make a data set of named arrays with the sample axis first, which `rows` opens."""
     keys = keys or bind({key: shape[1:] for key, shape in shapes.items()}, inputs, where)
     labels = labels_key(shapes, inputs)
     used = list(dict.fromkeys(keys if labels is None else [*keys, labels]))
@@ -95,7 +95,7 @@ def stacked(
 
 
 def samples_of(dataset: Dataset, inputs: Inputs, most: int | None = None) -> Samples:
-    """Checks every sample now, so that a fault shows before any long work."""
+    """Check and convert the samples now, so that a fault shows before any long work."""
     if not dataset.count:
         raise UserError(f"{dataset.where} holds no samples.")
     if dataset.labels is not None and len(dataset.labels) != dataset.count:
@@ -114,8 +114,8 @@ def samples_of(dataset: Dataset, inputs: Inputs, most: int | None = None) -> Sam
     samples = Samples(converted, range(dataset.count), dataset.labels)
     if most is not None:
         samples = samples.spread(most)
-    found = (each if dataset.slow else map)(lambda i: dataset.sample(i, inputs), samples.indices)
-    progress = track(found, "read samples", len(samples))
+    checked = (each if dataset.slow else map)(lambda i: dataset.sample(i, inputs), samples.indices)
+    progress = track(checked, "read samples", len(samples))
     if not dataset.slow:
         for _ in progress:
             pass
@@ -126,7 +126,7 @@ def samples_of(dataset: Dataset, inputs: Inputs, most: int | None = None) -> Sam
 
 
 def note_unscaled(dataset: Dataset, inputs: Inputs) -> None:
-    """Forgotten normalization can saturate a model's outputs, which then score very well."""
+    """Note samples that look like raw pixels: they can saturate outputs, which then score well."""
     for item, values in zip(inputs, dataset.sample(0), strict=True):
         if item.tensor.is_float and (
             values.dtype == np.uint8 or (len(item.shape) == 4 and _like_pixels(values))
@@ -144,7 +144,7 @@ def _like_pixels(values: Array) -> bool:
 
 
 def _in_batches(dataset: Dataset, inputs: Inputs, size: int) -> Dataset:
-    """For a model with a fixed batch of several rows, joins samples that are one row each."""
+    """Join samples of one row each, for a model with a fixed batch of `size` rows."""
     count, left = divmod(dataset.count, size)
     if left:
         raise UserError(
@@ -165,7 +165,7 @@ def _in_batches(dataset: Dataset, inputs: Inputs, size: int) -> Dataset:
 
 
 def _labels(dataset: Dataset) -> Array | Sequence[Array] | None:
-    """Class numbers are held in memory, as integers. Larger labels, such as masks, are not."""
+    """Load class numbers into memory, as integers. Larger labels, such as masks, stay on disk."""
     labels = dataset.labels
     if labels is None:
         return None
@@ -174,9 +174,9 @@ def _labels(dataset: Dataset) -> Array | Sequence[Array] | None:
             return labels
         kept = list(map(Spill().add, labels))
         return Rows((len(kept),), lambda index: kept[index].read())
-    found = np.concatenate([np.ravel(label) for label in labels])
-    if len(found) != dataset.count:
+    values = np.concatenate([np.ravel(label) for label in labels])
+    if len(values) != dataset.count:
         return labels  # Samples with batches of several sizes.
     with np.errstate(invalid="ignore"):
-        whole = found.dtype.kind in "biuf" and (found.astype(np.int64) == found).all()
-    return found.astype(np.int64) if whole else found
+        whole = values.dtype.kind in "biuf" and (values.astype(np.int64) == values).all()
+    return values.astype(np.int64) if whole else values

@@ -31,18 +31,18 @@ def names_function(text: str) -> bool:
 
 def file_format(path: Path, key: str) -> DataFormat:
     with path.open("rb") as file:
-        found = _STARTS.get(file.read(4)) or _FILES.get(path.suffix.lower())
-    if found is None:
+        kind = _STARTS.get(file.read(4)) or _FILES.get(path.suffix.lower())
+    if kind is None:
         raise UserError(
             f"{key}: cannot tell the format of {path}. Give an .npz, .npy or .h5 file, a list of "
             "raw files, a folder, or file.py:function; or set "
             f"{key.removesuffix('path')}format."
         )
-    return found
+    return kind
 
 
 def _kind_of(path: Path) -> DataFormat:
-    """The format of a folder of files like this one."""
+    """Return the format of a folder of files like this one."""
     return _IN_FOLDERS.get(path.suffix.lower(), DataFormat.dir)
 
 
@@ -54,7 +54,7 @@ def sample_files(folder: Path, files: Sequence[Path], kind: DataFormat) -> list[
 
 
 def folder_format(files: Sequence[Path]) -> DataFormat:
-    """That of most of its files."""
+    """Return the format that most of a folder's files have."""
     kinds = Counter(_kind_of(path) for path in files if path.suffix.lower() not in _TEXT)
     return max(
         kinds, key=lambda kind: (kinds[kind], kind is not DataFormat.dir), default=DataFormat.dir

@@ -1,4 +1,4 @@
-"""Samples from a Python function, named as `module:function` or `file.py:function`."""
+"""Takes samples from a Python function, named as `module:function` or `file.py:function`."""
 
 import importlib
 import re

@@ -1,4 +1,4 @@
-"""HDF5 files: ONE's tree /value/<record>/<input>, typed or raw, or an array for each input."""
+"""Reads HDF5: ONE's tree /value/<record>/<input>, typed or raw, or an array for each input."""
 
 from dataclasses import replace
 from functools import cache
@@ -51,13 +51,13 @@ class _Reader:
                     f"{self.path} has no group /value/{index}. Number the samples from 0, "
                     "without gaps or leading zeros."
                 )
-            found = [record.get(key) for key in keys]
-            if len(record) != len(keys) or not all(isinstance(x, h5py.Dataset) for x in found):
+            datasets = [record.get(key) for key in keys]
+            if len(record) != len(keys) or not all(isinstance(x, h5py.Dataset) for x in datasets):
                 raise UserError(
                     f"{self.path}: sample {index} holds {some(record) or 'nothing'}. It needs "
                     f"one dataset for each input of the model, named {some(keys)}."
                 )
-            records.append([self.locate(dataset) for dataset in found])
+            records.append([self.locate(dataset) for dataset in datasets])
 
         def read(index: int) -> list[Array]:
             arrays = [stored.read() for stored in records[index]]
@@ -69,7 +69,7 @@ class _Reader:
         return Dataset(str(self.path), len(records), read, labels)
 
     def locate(self, dataset: h5py.Dataset) -> Stored:
-        """Its place in the file if it lies there plainly, or else that of a decoded copy."""
+        """Find a dataset's place in the file if it lies there plainly, or else decode a copy."""
         dtype, shape, where = dataset.dtype, dataset.shape, f"{self.path}: {dataset.name}"
         if shape is None or dtype.hasobject:
             raise UserError(f"{where} holds no numbers.")

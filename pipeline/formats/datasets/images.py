@@ -1,4 +1,4 @@
-"""Image files, resized and normalized as the user declares."""
+"""Reads image files, resized and normalized as the user declares."""
 
 import math
 import struct
@@ -50,7 +50,7 @@ class _Feeder:
     channels: int
     channels_first: bool
     whole: bool
-    """Whether the input takes integers."""
+    """This says whether the input takes integers."""
 
     @staticmethod
     def of(item: Input, how: Preprocessing) -> "_Feeder":

@@ -1,4 +1,4 @@
-"""A model's inputs as data sets see them: the shapes and the values that each one takes."""
+"""Says which shapes and values each input of a model takes from a data set."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,39 +13,41 @@ Shape = tuple[int, ...]
 
 
 class Unfit(Exception):
-    """What is wrong with one sample, worded to follow its name."""
+    """One sample does not fit the model. The message is worded to follow the sample's name."""
 
 
 @dataclass(frozen=True, eq=False)
 class Input:
+    """Checks and converts the values for one input of the graph with the index `graph`."""
+
     tensor: Tensor
     graph: int
     aliases: tuple[tuple[str, str], ...]
-    """The key of each signature that has this input, and its name there."""
+    """Each pair is the key of a signature that has this input, and the input's name there."""
 
     def __str__(self) -> str:
         return f"input {self.tensor.name!r}"
 
     @property
     def shape(self) -> Shape:
-        """With -1 for each dynamic dimension."""
+        """The shape has -1 for each dynamic dimension."""
         return self.tensor.shape_signature or self.tensor.shape
 
     @property
     def dtype(self) -> DType:
-        """Of its samples. A quantized input takes real values."""
+        """The samples have this type. A quantized input takes real values."""
         return DType.float32 if self.tensor.is_quantized else self.tensor.dtype
 
     def fits(self, shape: Shape) -> bool:
         return full_shape(shape, self.shape) is not None
 
     def one_row(self) -> "Input":
-        """This input with a batch of one."""
+        """Return this input with a batch of one."""
         shape = 1, *self.shape[1:]
         return replace(self, tensor=replace(self.tensor, shape=shape, shape_signature=shape))
 
     def converted(self, values: Array) -> Array:
-        """Values that `checked` has passed, in this input's type and full shape."""
+        """Give values that `checked` has passed this input's type and full shape."""
         shape, tensor = full_shape(values.shape, self.shape), self.tensor
         assert shape is not None
         values = values.reshape(shape)
@@ -54,7 +56,7 @@ class Input:
         return np.asarray(values, self.dtype.numpy, order="C")
 
     def checked(self, values: Array) -> Array:
-        """As `converted`, but refuses another shape, NaN, infinity and any lossy conversion."""
+        """Convert values, but refuse another shape, NaN, infinity and any lossy conversion."""
         if values.dtype.kind not in "biuf" and values.dtype != self.dtype.numpy:
             raise Unfit(f"has values of type {values.dtype} for {self}, which takes {self.dtype}.")
         if not self.fits(values.shape):
@@ -90,7 +92,7 @@ class Input:
 
 @lru_cache(maxsize=1024)
 def full_shape(given: Shape, wanted: Shape) -> Shape | None:
-    """`given` with the axes of size 1 that make it `wanted`: the batch, or an image's channel."""
+    """Make `given` fit `wanted` by a batch or channel axis of size 1, or return None."""
     tries = [given, (1, *given)]
     if given[:1] == (1,):
         tries.append(given[1:])
@@ -105,7 +107,7 @@ def full_shape(given: Shape, wanted: Shape) -> Shape | None:
 
 
 class Inputs(list[Input]):
-    """The inputs of all entry graphs, in the order of a sample."""
+    """Lists the inputs of all entry graphs, in the order of a sample."""
 
     def __init__(self, model: Model, note: Callable[[str], None] = lambda _: None) -> None:
         self.model, self.note = model, note
@@ -126,11 +128,11 @@ class Inputs(list[Input]):
 
     @property
     def one_each(self) -> bool:
-        """Whether each entry graph has one input, so that one array makes a sample."""
+        """Tell whether each entry graph has one input, so that one array makes a sample."""
         return len({item.graph for item in self}) == len(self)
 
     def rows_per_sample(self, shapes: Sequence[Shape]) -> int:
-        """The model's fixed batch size if these shapes are single rows of it, else 1."""
+        """Return the model's fixed batch size if these shapes are single rows of it, else 1."""
         batches = {item.shape[:1] for item in self}
         [batch] = batches.pop() or [1]
         pairs = zip(self, shapes, strict=True)

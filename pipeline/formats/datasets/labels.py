@@ -1,4 +1,4 @@
-"""Class labels for the files of a folder: from a CSV table, or from their subfolders."""
+"""Reads class labels for the files of a folder: from a CSV table, or from their subfolders."""
 
 import csv
 import io
@@ -22,7 +22,7 @@ _HEADINGS = "label", "labels", "labelid", "classid", "classindex", "class", "tar
 
 
 def folder_labels(folder: Path, files: Sequence[Path], inputs: Inputs) -> Array | None:
-    """The subfolder of each file names its class."""
+    """Label each file by the name of its subfolder."""
     parts = [path.relative_to(folder).parts for path in files]
     if all(len(own) == 1 for own in parts):
         return None
@@ -37,7 +37,7 @@ class _Row:
     line: int
     cells: list[str]
     files: list[Path | None]
-    """What each cell names."""
+    """Each cell names this file, or none."""
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
@@ -49,7 +49,7 @@ class _Row:
 def read_table(
     table: Path, folder: Path, files: Sequence[Path], inputs: Inputs
 ) -> tuple[list[Path], Array | None]:
-    """The files that are samples, and their labels.
+    """Return the files that are samples, and their labels.
 
     Files in a second column of names, such as masks, are no samples. Every other one needs a row.
     """
@@ -68,15 +68,15 @@ def read_table(
     body = {row.line: (row, file) for row in rows if (file := row.file(names))}
     above = [row for row in rows if row.line < min(body)]
     column = _label_column(above[-1].cells if above else [], [r for r, _ in body.values()], names)
-    found: dict[Path, str] = {}
+    label_of: dict[Path, str] = {}
     for row, file in body.values():
         label = "" if column is None else _plain(row.cell(column))
         if column is not None and not label:
             raise UserError(f"{table}, line {row.line}: {row.cell(names)} has no label.")
-        if found.setdefault(file, label) != label:
+        if label_of.setdefault(file, label) != label:
             raise UserError(
                 f"{table}, line {row.line}: {row.cell(names)} has two labels, "
-                f"{found[file]} and {label}."
+                f"{label_of[file]} and {label}."
             )
     named = {
         file
@@ -84,14 +84,14 @@ def read_table(
         for cell, file in zip(row.cells, row.files, strict=True)
         if "." in cell
     }
-    if missing := [p.relative_to(folder) for p in files if p not in found and p not in named]:
+    if missing := [p.relative_to(folder) for p in files if p not in label_of and p not in named]:
         raise UserError(f"{table} has no row for {some(missing, 3)}. Give each file one.")
-    samples = [path for path in files if path in found]
+    samples = [path for path in files if path in label_of]
     if column is None:
         inputs.note(f"{table} gives no labels, since no column is headed 'label'.")
         return samples, None
-    labels = _numbered([found[path] for path in samples], inputs, table)
-    odd = [row for row, file in body.values() if _whole(found[file]) is None]
+    labels = _numbered([label_of[path] for path in samples], inputs, table)
+    odd = [row for row, file in body.values() if _whole(label_of[file]) is None]
     if labels is None and 2 * len(odd) <= len(body):
         raise UserError(
             f"{table}, line {odd[0].line}: the label {odd[0].cell(column)!r} is not a class "
@@ -101,7 +101,7 @@ def read_table(
 
 
 def _plain(label: str) -> str:
-    """Cat and cat are one class."""
+    """Fold a label's letter case, so that Cat and cat are one class."""
     return unicodedata.normalize("NFKC", label).casefold()
 
 
@@ -115,13 +115,13 @@ def _rows(table: Path, text: str, delimiter: str, index: "_Index") -> list[_Row]
 
 
 def _naming(rows: list[_Row], column: int) -> tuple[int, int]:
-    """How well a column names the files. A row number can be a stem too, so suffixes break ties."""
+    """Rate how well a column names the files. Suffixes break a tie with the rows' numbers."""
     hits = [row for row in rows if row.file(column)]
     return len({row.file(column) for row in hits}), sum("." in row.cell(column) for row in hits)
 
 
 def _label_column(header: list[str], body: list[_Row], names: int) -> int | None:
-    """The one with a label's heading, or the only other one."""
+    """Find the column with a label's heading, or else the only one beside the files' names."""
     filled = {column for row in body for column, cell in enumerate(row.cells) if cell} - {names}
     headings = {re.sub(r"[\W_]", "", cell).casefold(): at for at, cell in enumerate(header)}
     titled = (headings[name] for name in _HEADINGS if headings.get(name) in filled)
@@ -151,13 +151,13 @@ class _Index:
 
 
 def _whole(label: str) -> int | None:
-    """A class number, also as spreadsheets and numpy.savetxt write one."""
+    """Parse a class number, also as spreadsheets and numpy.savetxt write one."""
     number = float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else 0.5
     return int(number) if number.is_integer() else None
 
 
 def _numbered(labels: list[str], inputs: Inputs, where: Path) -> Array | None:
-    """Numbers stand for themselves. Names count in sorted order, as in Keras and torchvision."""
+    """Number the labels. Class names count in sorted order, as in Keras and torchvision."""
     if None not in (numbers := list(map(_whole, labels))):
         return np.array(numbers)
     order = {name: number for number, name in enumerate(sorted(set(labels)))}

@@ -1,4 +1,4 @@
-"""Samples that no file holds: arrays in memory, those of a Python function, and noise."""
+"""Opens samples that no file holds: arrays in memory, those of a Python function, and noise."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ MOST_SAMPLES, MOST_BYTES = 100_000, 8 << 30
 def open_memory(
     given: Any, labels: Any, inputs: Inputs, where: str, most: int | None = None
 ) -> Dataset:
-    """Whole arrays (one, one for each input, or a mapping by name), or an iterable of samples."""
+    """Open whole arrays (one, one for each input, or a mapping), or an iterable of samples."""
     try:
         if (columns := _columns(given, inputs)) is None:
             dataset = _collected(given, inputs, where, most)
@@ -53,16 +53,16 @@ def _rows(values: Array) -> Rows:
 
 def _array(values: Any) -> Array:
     try:
-        found = np.asarray(values)
+        array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:
         raise Unfit(f"holds a {type(values).__name__} that is no array: {error}") from error
-    if found.dtype.hasobject:
+    if array.dtype.hasobject:
         raise Unfit(f"holds a {type(values).__name__} where an array of numbers belongs.")
-    return found
+    return array
 
 
 def _columns(given: Any, inputs: Inputs) -> Mapping[Any, Any] | None:
-    """Whole arrays by name, or None if `given` lists samples."""
+    """Return whole arrays by name, or None if `given` lists samples."""
     if isinstance(given, Mapping):
         return given
     if hasattr(given, "__array__"):
@@ -78,7 +78,7 @@ def _columns(given: Any, inputs: Inputs) -> Mapping[Any, Any] | None:
 
 
 def _collected(given: Any, inputs: Inputs, where: str, most: int | None) -> Dataset:
-    """Copies each sample as it comes, since an iterator may reuse its buffers."""
+    """Copy each sample as it comes, since an iterator may reuse its buffers."""
     if not isinstance(given, Iterable) or isinstance(given, str | bytes):
         raise Unfit(f"gave a {type(given).__name__}. Give arrays, or an iterable of samples.")
     spill, samples, labels = Spill(), [], []
@@ -95,7 +95,7 @@ def _collected(given: Any, inputs: Inputs, where: str, most: int | None) -> Data
 
 
 def unpacked(sample: Any, inputs: Inputs, where: str) -> tuple[list[Array], Array | None]:
-    """The array for each input, and the label if there is one."""
+    """Split a sample into the array for each input, and the label if there is one."""
     label = None
     if isinstance(sample, tuple) and len(sample) == 2:
         first = sample[0]

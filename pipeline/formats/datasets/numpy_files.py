@@ -1,4 +1,4 @@
-""".npy and .npz files, read a sample at a time. Nothing is ever unpickled."""
+"""Reads .npy and .npz files a sample at a time. Nothing is ever unpickled."""
 
 import math
 import struct
@@ -19,7 +19,7 @@ from pipeline.formats.datasets.inputs import Inputs, Shape
 from pipeline.formats.datasets.storage import CHUNK_BYTES, File, Spill, Stored
 from pipeline.graph import Array
 
-# numpy parses a header as Python source; zipfile raises RuntimeError for encryption.
+# numpy parses a header as Python code; zipfile raises RuntimeError for encryption.
 # A damaged shape can ask for any amount of memory.
 _DAMAGE = (
     *(ValueError, TypeError, SyntaxError, TokenError, EOFError, OSError),
@@ -46,7 +46,7 @@ class _Header:
 
     @staticmethod
     def read(stream: IO[bytes], size: int) -> "_Header":
-        """Leaves the stream, which has `size` bytes in all, at the first value."""
+        """Read the header, and leave the stream, of `size` bytes in all, at the first value."""
         old = np.lib.format.read_magic(stream) == (1, 0)
         parse = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         header = _Header(*parse(stream))
@@ -77,7 +77,7 @@ def load_npz(path: Path) -> dict[str, Array]:
 
 
 def open_npy(paths: Mapping[str, Path], inputs: Inputs, where: str) -> Dataset:
-    """One file for each named array."""
+    """Open one file for each named array."""
 
     def shape(path: Path) -> Shape:
         with _reading(path), path.open("rb") as stream:
@@ -138,7 +138,7 @@ def _rows(file: File, offset: int, header: _Header) -> Rows:
 
 
 def _transposed(stream: IO[bytes], header: _Header) -> Rows:
-    """In Fortran order the samples are interleaved. Gathers each, a slab of the file at a time."""
+    """Gather the samples that Fortran order interleaves, a slab of the file at a time."""
     count, *shape = header.shape or (1,)
     size, width, spill = math.prod(shape), header.dtype.itemsize, Spill()
     step = max(4 * CHUNK_BYTES // max(count * width, 1), 1)

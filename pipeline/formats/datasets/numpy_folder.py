@@ -1,4 +1,4 @@
-"""A folder of NumPy files, in any of the layouts that docs/data.md lists."""
+"""Reads a folder of NumPy files, in any of the layouts that docs/data.md lists."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from pipeline.graph import Array
 
 
 def open_numpy_folder(folder: Path, files: Sequence[Path], inputs: Inputs) -> tuple[Dataset, bool]:
-    """Also says whether each of the source's files is one sample, which a label can then name."""
+    """Open the folder, and tell whether each file is one sample, which a label can then name."""
     where = str(folder)
     if all(path.suffix.lower() == ".npz" for path in files):
         names = [path.relative_to(folder).as_posix() for path in files]
@@ -58,22 +58,22 @@ def _loaded(paths: Mapping[str, Path]) -> dict[str, Array]:
 def _named(
     where: str, names: list[str], load: Callable[[int], Mapping[str, Array]], inputs: Inputs
 ) -> Dataset:
-    """Each sample has named arrays of its own."""
+    """Open a data set in which each sample has named arrays of its own."""
 
     def sample(index: int) -> tuple[list[Array], Array | None]:
         return unpacked(load(index), inputs, where)
 
     def label(index: int) -> Array:
-        if (found := sample(index)[1]) is None:
+        if (stored := sample(index)[1]) is None:
             raise UserError(f"{where}: {names[0]} has a label, and {names[index]} has none.")
-        return found
+        return stored
 
     labels = None if sample(0)[1] is None else Rows((len(names),), label)
     return Dataset(where, len(names), lambda index: sample(index)[0], labels, names, slow=True)
 
 
 def _by_input(where: str, groups: Mapping[str, Mapping[str, Path]], inputs: Inputs) -> Dataset:
-    """Each input has a subfolder. Their files pair up in order."""
+    """Open a folder with a subfolder for each input. Their files pair up in order."""
     columns = {key: list(paths.values()) for key, paths in groups.items()}
     keys = bind({key: load_npy(paths[0]).shape for key, paths in columns.items()}, inputs, where)
     labels, first = labels_key(groups, inputs), groups[keys[0]]

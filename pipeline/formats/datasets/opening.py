@@ -19,7 +19,7 @@ from pipeline.formats.datasets.raw import open_directory, open_list
 
 @dataclass(frozen=True)
 class Request:
-    """What the config says about one data set."""
+    """A request holds what the config says about one data set."""
 
     key: str
     path: str
@@ -30,7 +30,7 @@ class Request:
 
 
 def open_dataset(request: Request, inputs: Inputs) -> tuple[Dataset, DataFormat]:
-    """The samples as they are stored, and the format that they were found in."""
+    """Return the samples as they are stored, and their format."""
     text, kind = request.path, request.format
     path, guess = Path(text).expanduser(), kind is DataFormat.auto
     if kind is DataFormat.callable or (guess and detect.names_function(text)):
@@ -65,17 +65,17 @@ def _open_folder(folder: Path, request: Request, inputs: Inputs) -> tuple[Datase
     kind: DataFormat = DataFormat.npy if request.format is DataFormat.npz else request.format
     if kind not in (DataFormat.auto, DataFormat.npy, DataFormat.images, DataFormat.dir):
         raise UserError(f"{request.key}: the format {kind} needs a file, and {folder} is a folder.")
-    found = files_in(folder, deep=kind is not DataFormat.dir)
-    own = next((p for p in found if p.parent == folder and p.name.lower() == "labels.csv"), None)
+    listed = files_in(folder, deep=kind is not DataFormat.dir)
+    own = next((p for p in listed if p.parent == folder and p.name.lower() == "labels.csv"), None)
     table = request.labels_file or own
-    found = [p for p in found if p != own and not (table and p.absolute() == table.absolute())]
-    kind = detect.folder_format(found) if kind is DataFormat.auto else kind
-    if not (files := detect.sample_files(folder, found, kind)):
+    listed = [p for p in listed if p != own and not (table and p.absolute() == table.absolute())]
+    kind = detect.folder_format(listed) if kind is DataFormat.auto else kind
+    if not (files := detect.sample_files(folder, listed, kind)):
         raise UserError(f"{request.key}: the folder {folder} holds no samples.")
     labels = None
     if table:
         files, labels = read_table(table, folder, files, inputs)
-    if skipped := sorted(set(found) - set(files)):
+    if skipped := sorted(set(listed) - set(files)):
         names = some((path.relative_to(folder) for path in skipped), 3)
         inputs.note(f"These files of {folder} are not taken as samples: {names}.")
     one_each = True

@@ -1,4 +1,4 @@
-"""The files of a folder, and the text files that name them."""
+"""Lists the files of a folder, and reads the text files that name them."""
 
 import os
 import re
@@ -11,8 +11,8 @@ _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 
 
 def files_in(folder: Path, *, deep: bool = True) -> list[Path]:
-    """Without hidden files and what file managers leave, with 2 before 10. Links are followed."""
-    found, seen = [], {folder.resolve()}
+    """List files, 2 before 10, less hidden ones and file managers' clutter. Links are followed."""
+    files, seen = [], {folder.resolve()}
     waiting = [folder]
     while waiting:
         for path in sorted(waiting.pop().iterdir()):
@@ -21,11 +21,11 @@ def files_in(folder: Path, *, deep: bool = True) -> list[Path]:
             if not path.is_dir():
                 if not path.is_file():
                     raise UserError(f"{path} is a broken link, or not a regular file.")
-                found.append(path)
+                files.append(path)
             elif deep and path.resolve() not in seen:
                 seen.add(path.resolve())
                 waiting.append(path)
-    return sorted(found, key=lambda path: (list(map(_natural, path.parts)), path))
+    return sorted(files, key=lambda path: (list(map(_natural, path.parts)), path))
 
 
 def _natural(name: str) -> list[str | int]:
@@ -34,7 +34,7 @@ def _natural(name: str) -> list[str | int]:
 
 
 def folded(name: str) -> str:
-    """A path as it compares on any system: slashes, letter case and accents' encoding aside."""
+    """Fold a path's slashes, letter case and accents' encoding, to compare it on any system."""
     return unicodedata.normalize("NFKC", os.path.normpath(name.replace("\\", "/"))).casefold()
 
 

@@ -1,4 +1,4 @@
-"""The keys that say how pixels become a model's input."""
+"""Parses the keys that say how pixels become a model's input."""
 
 import re
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Resize(Choice):
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """value = (pixel * scale - mean) / std, with pixels from 0 to 255."""
+    """A pixel from 0 to 255 becomes the value (pixel * scale - mean) / std."""
 
     resize: Resize | int | tuple[int, int]
     interpolation: Interpolation
@@ -47,7 +47,7 @@ class Preprocessing:
         return Preprocessing(resize, config.interpolation, config.channel_order, scale, mean, std)
 
     def check(self, item: Input, channels: int, *, declared: bool) -> None:
-        """With `declared`, the unit of the values must be known."""
+        """Refuse keys that do not fit the input. With `declared`, the scale must be known."""
         # A mean or deviation above 1 is in pixels; smaller ones leave the scale open.
         if declared and not self.scale and max((*self.mean, *self.std, 0)) <= 1:
             raise UserError(
@@ -70,18 +70,18 @@ class Preprocessing:
 
 
 def _numbers(key: str, given: object) -> tuple[float, ...]:
-    """A number, a quotient such as 1/255, or a list of those."""
-    found = []
+    """Parse a number, a quotient such as 1/255, or a list of those."""
+    numbers = []
     for item in given if isinstance(given, list) else [] if given is None else [given]:
         above, _, below = str(item).partition("/")
         try:
-            found.append(float(Fraction(float(above)) / Fraction(float(below or 1))))
+            numbers.append(float(Fraction(float(above)) / Fraction(float(below or 1))))
         except (ValueError, ArithmeticError):
             raise UserError(
                 f"data.{key}: {item!r} is not a number. Give one such as 0.5 or 1/255, or a list "
                 "with one for each channel."
             ) from None
-    return tuple(found)
+    return tuple(numbers)
 
 
 def _resize(given: object) -> Resize | int | tuple[int, int]:

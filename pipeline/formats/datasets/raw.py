@@ -1,4 +1,4 @@
-"""ONE's files of raw bytes: a list of them, or a directory."""
+"""Reads ONE's files of raw bytes: a list of them, or a directory."""
 
 import os
 import re
@@ -24,7 +24,7 @@ def _size(item: Input) -> int:
 
 
 def from_bytes(item: Input, values: Array) -> Array:
-    """The bytes of `values` in the input's own type, and in the shape that the model stores."""
+    """View the bytes of `values` in the input's own type, and the shape that the model stores."""
     content, dtype = values.reshape(-1).view(np.uint8), item.tensor.dtype.numpy
     shape = item.tensor.shape
     if len(content) != _size(item):
@@ -36,7 +36,7 @@ def from_bytes(item: Input, values: Array) -> Array:
 
 
 def _read(paths: Sequence[Path], inputs: Inputs) -> list[Array]:
-    """From a file for each input, or from one that joins them."""
+    """Read a sample from a file for each input, or from one that joins them."""
     pieces = [np.fromfile(path, np.uint8) for path in paths]
     if len(pieces) < len(inputs):
         ends = np.cumsum(list(map(_size, inputs)))
@@ -59,18 +59,18 @@ def open_list(path: Path, inputs: Inputs) -> Dataset:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not _WORD.search(line) or (line.lstrip().startswith("#") and not finder.split(line)[0]):
             continue
-        found, rest = finder.split(line)
+        paths, rest = finder.split(line)
         if rest:
             raise UserError(
                 f"{path}, line {number}: there is no file {rest[:200]!r}, in the working "
                 "directory or beside the list."
             )
-        if len(found) not in (1, len(inputs)):
+        if len(paths) not in (1, len(inputs)):
             raise UserError(
-                f"{path}, line {number} names {len(found)} files. Give one for each input of the "
+                f"{path}, line {number} names {len(paths)} files. Give one for each input of the "
                 f"model ({len(inputs)}), or one that joins them."
             )
-        records.append(found)
+        records.append(paths)
         names.append(f"line {number}")
     files = [path, *(file for record in records for file in record)]
     return Dataset(
@@ -85,26 +85,26 @@ class _Finder:
         self.bases, self.listing = (Path.cwd(), folder.absolute()), cache(_listing)
 
     def split(self, line: str) -> tuple[list[Path], str]:
-        """The files of a line, and the rest of it. Paths may hold spaces, so the longest wins."""
+        """Split a line into its files and the rest. Paths may hold spaces: the longest wins."""
         words, at = list(_WORD.finditer(line)), 0
-        found: list[Path] = []
+        paths: list[Path] = []
         while at < len(words):
             ends = range(min(at + _MOST_WORDS, len(words)), at, -1)
             names = [(end, line[words[at].start() : words[end - 1].end()]) for end in ends]
             tries = ((end, find(name)) for find in (self.exact, self.loose) for end, name in names)
             end, path = next((pair for pair in tries if pair[1]), (at, None))
             if path is None:
-                return found, line[words[at].start() :].strip()
-            found.append(path)
+                return paths, line[words[at].start() :].strip()
+            paths.append(path)
             at = end
-        return found, ""
+        return paths, ""
 
     def exact(self, name: str) -> Path | None:
         paths = (base / os.path.expanduser(name) for base in self.bases)  # noqa: PTH111
         return next(filter(os.path.isfile, paths), None)
 
     def loose(self, name: str) -> Path | None:
-        """As Windows reads a path: with backslashes, and in any letter case."""
+        """Find a file as Windows would: with backslashes, and in any letter case."""
         for path in self.bases:
             for part in PureWindowsPath(name.strip("'").replace("\\", "/")).parts:
                 matches = self.listing(path).get(folded(part), [])
@@ -115,8 +115,8 @@ class _Finder:
 
 
 def _listing(folder: Path) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
+    spellings: dict[str, list[str]] = {}
     if os.path.isdir(folder) and os.access(folder, os.R_OK):  # noqa: PTH112
         for path in folder.iterdir():
-            found.setdefault(folded(path.name), []).append(path.name)
-    return found
+            spellings.setdefault(folded(path.name), []).append(path.name)
+    return spellings

@@ -1,4 +1,4 @@
-"""Arrays at known places in files. They are read, not mapped, so none stays in memory."""
+"""Reads arrays at known places in files. They are not mapped, so none stays in memory."""
 
 import math
 import tempfile
@@ -20,7 +20,7 @@ CHUNK_BYTES = 4 << 20
 
 
 class File:
-    """An open file that any thread reads. It closes with its last user."""
+    """Any thread may read this open file. It closes with its last user."""
 
     def __init__(self, name: str, stream: BufferedReader | BufferedRandom) -> None:
         self.name, self._stream, self._lock = name, stream, threading.Lock()
@@ -42,7 +42,7 @@ class File:
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """A C-ordered array in a file."""
+    """A C-ordered array lies in this file, `offset` bytes from its start."""
 
     file: File
     offset: int
@@ -58,7 +58,7 @@ class Stored:
 
 
 class Spill(File):
-    """A nameless temporary file, for what is costly to decode again. One thread fills it."""
+    """This nameless temporary file keeps what is costly to decode again. One thread fills it."""
 
     def __init__(self) -> None:
         super().__init__("The temporary copy of the samples", tempfile.TemporaryFile())  # noqa: SIM115

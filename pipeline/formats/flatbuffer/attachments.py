@@ -1,4 +1,4 @@
-"""The zip archive that metadata tools append to a model, with label maps and vocabularies."""
+"""Reads and writes the zip archive of label maps and vocabularies appended to a model."""
 
 import re
 import zipfile
@@ -15,7 +15,7 @@ _SEARCHED_BYTES = 2**24
 
 
 def read_attachments(file: IO[bytes], *, expected: bool) -> Files:
-    """Where files are `expected`, members without the archive's end mean that it was cut off."""
+    """Read the appended files. If they are `expected`, an archive without its end is cut off."""
     try:
         archive = zipfile.ZipFile(file)
     except (zipfile.BadZipFile, NotImplementedError, OSError):
@@ -39,6 +39,6 @@ def append_attachments(file: IO[bytes], files: Files) -> None:
 
 
 def attachments_size(files: Files) -> int:
-    """Each member has two headers with its name, and the archive has an end."""
+    """Count the archive's bytes: each member has two headers with its name, and there is an end."""
     members = sum(76 + 2 * len(name.encode()) + len(content) for name, content in files)
     return members and members + 22

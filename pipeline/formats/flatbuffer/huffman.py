@@ -1,4 +1,4 @@
-"""The bit stream of Circle's compression type HUFFMAN. docs/models.md specifies it."""
+"""Codes the bit stream of Circle's compression type HUFFMAN, which docs/models.md specifies."""
 
 import io
 import struct
@@ -26,14 +26,14 @@ _LEAST_SAVING = 64
 
 
 def encode(plain: Array, planes: int = 1) -> bytes:
-    """Bytes that are `planes` apart, such as the high bytes of int16 values, share a code."""
+    """Compress bytes. Those `planes` apart, such as the high bytes of int16s, share a code."""
     parts = [struct.pack(_HEADER, VERSION, planes, len(plain), zlib.crc32(plain.data))]
     for plane in range(planes):
         symbols = plain[plane::planes]
         pieces = np.array_split(symbols, 1 + len(symbols) // _COUNTED_AT_ONCE)
         counts = np.sum([np.bincount(piece, minlength=256) for piece in pieces], axis=0)
-        floor = len(symbols) >> _RAREST
-        weights = {symbol: max(n, floor) for symbol, n in enumerate(counts.tolist()) if n}
+        least = len(symbols) >> _RAREST
+        weights = {symbol: max(n, least) for symbol, n in enumerate(counts.tolist()) if n}
         code, per_length, order = canonical_huffman(weights)
         bits = bitarray(endian="big")
         bits.encode(code, symbols.tobytes())
@@ -44,7 +44,7 @@ def encode(plain: Array, planes: int = 1) -> bytes:
 
 
 def decode(stored: Array) -> Array:
-    """The plain bytes. Raises ValueError for a damaged stream."""
+    """Return the plain bytes. Raises ValueError for a damaged stream."""
     stream = io.BytesIO(stored.data)
 
     def take(size: int) -> bytes:
@@ -78,9 +78,9 @@ def decode(stored: Array) -> Array:
 
 
 def compressible(model: Model) -> dict[Tensor, Array]:
-    """The stream of each quantized constant that shrinks."""
+    """Return the stream of each quantized constant that shrinks."""
     streams: dict[int, Array] = {}
-    found = {}
+    smaller = {}
     for tensor in model.tensors:
         if tensor.is_quantized and tensor.data is not None and tensor.data.size:
             plain = stored_bytes(tensor)
@@ -88,11 +88,11 @@ def compressible(model: Model) -> dict[Tensor, Array]:
                 stream = encode(plain, tensor.data.itemsize)
                 streams[id(tensor.data)] = np.frombuffer(stream, np.uint8)
             if len(streams[id(tensor.data)]) + _LEAST_SAVING <= len(plain):
-                found[tensor] = streams[id(tensor.data)]
-    return found
+                smaller[tensor] = streams[id(tensor.data)]
+    return smaller
 
 
 def with_streams(model: Model, streams: dict[Tensor, Array]) -> Model:
-    """A model that the writer stores with these streams in place of the tensors' data."""
+    """Return a model that the writer stores with these streams in place of the tensors' data."""
     coded = {t: replace(t, extra={**t.extra, "huffman": stream}) for t, stream in streams.items()}
     return model.rewired(coded)

@@ -24,7 +24,7 @@ def pick(items: Sequence[Item], index: int, what: str) -> Item:
 
 
 def check_model(model: Model) -> Model:
-    """The same model, with its operators in an order in which they can run."""
+    """Return the same model, with its operators in an order in which they can run."""
     _check_sizes(model)
     if not model.graphs[0].outputs:
         raise corrupt("the model has no output")
@@ -37,7 +37,7 @@ def check_model(model: Model) -> Model:
 
 
 def _check_sizes(model: Model) -> None:
-    """Of what a run must hold in memory: activations, and sparse constants once they are dense."""
+    """Limit what a run must hold in memory: activations, and sparse constants once dense."""
     total = 0
     for tensor in model.tensors:
         if not tensor.is_constant or tensor.is_sparse:
@@ -75,9 +75,11 @@ def _check_call(op: Operator, index: int, callee: Graph) -> None:
     if op.code in ("IF", "WHILE"):
         passed = op.operands[op.code == "IF" :]
         returned = 1 if index == op.option("condSubgraphIndex") else len(op.outputs)
-        found = len(callee.inputs), len(callee.outputs)
-        if found != (len(passed), returned) or (op.code == "WHILE" and found[0] != len(op.outputs)):
+        counts = len(callee.inputs), len(callee.outputs)
+        if counts != (len(passed), returned) or (
+            op.code == "WHILE" and counts[0] != len(op.outputs)
+        ):
             raise corrupt(
                 f"{op} passes {len(passed)} tensors and takes {returned}, "
-                f"but subgraph {index} has {found[0]} inputs and {found[1]} outputs"
+                f"but subgraph {index} has {counts[0]} inputs and {counts[1]} outputs"
             )

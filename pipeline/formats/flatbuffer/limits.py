@@ -1,4 +1,4 @@
-"""The largest models that are read."""
+"""Sets limits on the size of the models that are read."""
 
 from pipeline.errors import UserError
 
@@ -14,9 +14,9 @@ MAX_ACTIVATION_ELEMENTS = 2**31 - 1
 MAX_ACTIVATION_BYTES = 64 * 2**30
 
 
-def check_limit(what: str, found: int, most: int) -> None:
-    if found > most:
+def check_limit(what: str, amount: int, most: int) -> None:
+    if amount > most:
         raise UserError(
-            f"{what} is {found:,}, and the limit is {most:,}. "
+            f"{what} is {amount:,}, and the limit is {most:,}. "
             "The file is corrupt, or the model must be split."
         )

@@ -1,4 +1,4 @@
-"""Constants as files hold them. 4-bit values go two to a byte, the first in the low nibble."""
+"""Packs constants as files hold them. 4-bit values go two to a byte, the low nibble first."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from pipeline.graph import Array, DType, Tensor
 
 
 def raw_bytes(tensor: Tensor) -> Array:
-    """A constant's bytes as memory holds them, where a 4-bit value takes a whole byte."""
+    """Return a constant's bytes as memory holds them, where a 4-bit value takes a whole byte."""
     assert tensor.data is not None
     return np.ascontiguousarray(tensor.data).reshape(-1).view(np.uint8)
 
@@ -31,7 +31,7 @@ def pack_nibbles(values: Array) -> Array:
 
 
 def unpack_nibbles(packed: Array, dtype: DType) -> Array:
-    """Both values of each byte. The shift to the right extends a signed type's sign."""
+    """Unpack both values of each byte. The shift to the right extends a signed type's sign."""
     values = np.empty(2 * len(packed), dtype.numpy)
     np.left_shift(packed.view(dtype.numpy), 4, out=values[0::2])
     values[1::2] = packed.view(dtype.numpy)

@@ -61,22 +61,22 @@ def parse_model(content: bytes) -> Model:
 
 
 def _parse(content: bytes | mmap.mmap, file: IO[bytes]) -> Model:
-    found = next((f for f, mark in IDENTIFIERS.items() if content[4:8] == mark), None)
-    if found is None:
+    file_format = next((f for f, mark in IDENTIFIERS.items() if content[4:8] == mark), None)
+    if file_format is None:
         if content[:23] == b"version https://git-lfs":
             raise UserError("a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
         raise UserError(
             f"not a Circle or LiteRT model: bytes 4 to 7 are {content[4:8]!r}, not CIR0 or TFL3."
         )
     try:
-        model = _Reader(content, schema_of(found)).model(file)
+        model = _Reader(content, schema_of(file_format)).model(file)
     except _DAMAGE as error:
         raise UserError(f"the file is truncated or corrupt ({error}). Export it again.") from error
     return check_model(model)
 
 
 def _layer_names(names: list[str]) -> Iterator[str]:
-    """Each layer is named after its first output; names that repeat get #1, #2 and so on."""
+    """Name each layer after its first output. Names that repeat get #1, #2 and so on."""
     total = Counter(names)
     seen: Counter[str] = Counter()
     for name in names:
@@ -142,7 +142,7 @@ class _Reader:
         )
 
     def stored(self, offset: int, size: int) -> Array:
-        """Bytes kept past the FlatBuffer, as files over 2 GB do."""
+        """Return bytes that lie past the FlatBuffer, as in files over 2 GB."""
         return np.frombuffer(self.content, np.uint8, size, offset)
 
     def buffer(self, raw: Any) -> Array:
@@ -204,5 +204,5 @@ class _Reader:
 
 
 def _side(graph: Any, side: str) -> list[int]:
-    """The indices of a graph's Inputs or Outputs."""
+    """List the indices of a graph's Inputs or Outputs."""
     return [] if getattr(graph, f"{side}IsNone")() else listed(getattr(graph, f"{side}AsNumpy")())

@@ -1,4 +1,4 @@
-"""One face for the two generated schemas, which share almost every table."""
+"""Gives one interface to the two generated schemas, which share almost every table."""
 
 import importlib
 from functools import cache
@@ -18,6 +18,8 @@ HUFFMAN = 1
 
 
 class Schema:
+    """Looks up the generated classes and the enum values of one file format."""
+
     def __init__(self, file_format: Format) -> None:
         self.format = file_format
         self._module = importlib.import_module(
@@ -43,12 +45,12 @@ class Schema:
         return {key: value for key, value in vars(self.get(name)).items() if key[0] != "_"}
 
     def _find(self, table: str, suffix: str = "") -> Any:
-        """A generated class or function, such as `get("Tensor", "T")`."""
+        """Find a generated class or function, such as `get("Tensor", "T")`."""
         home = getattr(self._module, table) if self.format is Format.circle else self._module
         return getattr(home, table + suffix)
 
     def new(self, table: str, /, **fields: Any) -> Any:
-        """An object of the object API. Fields that this schema lacks are left out."""
+        """Make an object of the object API, without the fields that this schema lacks."""
         made = self.get(table, "T")()
         known = vars(made)
         known.update((key, value) for key, value in fields.items() if key in known)

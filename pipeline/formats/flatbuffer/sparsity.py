@@ -1,4 +1,4 @@
-"""Sparse constants. Each dimension, blocks' included, is one level of a tree: dense, or CSR."""
+"""Expands sparse constants. Each dimension, or block's, is a level of a tree: dense or CSR."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ def densify(tensor: Tensor) -> Array:
 
 
 def layout_key(tensor: Tensor) -> tuple[object, ...]:
-    """Equal for sparse tensors that lay the same stored values out alike."""
+    """Return a key that is equal for sparse tensors that lay the same stored values out alike."""
     layout = tensor.extra["sparsity"]
     vectors = [layout.traversalOrder, layout.blockMap]
     for level in layout.dimMetadata:
@@ -35,7 +35,7 @@ def _vectors(level: Any) -> list[Array]:
 
 
 def positions(tensor: Tensor) -> Array:
-    """Where each stored value lies in the flattened dense tensor. ValueError names a fault."""
+    """Index the stored values in the flattened dense tensor. A ValueError names any fault."""
     assert tensor.data is not None
     layout, shape, stored = tensor.extra["sparsity"], tensor.shape, tensor.data.size
     order, blocked = (_integers(v).tolist() for v in (layout.traversalOrder, layout.blockMap))

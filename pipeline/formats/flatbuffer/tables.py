@@ -1,4 +1,4 @@
-"""Quick and strict ways into and out of the tables of the generated schemas."""
+"""Reads and builds the tables of the generated schemas, quickly and strictly."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -54,7 +54,7 @@ def strict(accessor: Any) -> Any:
 
 
 def children(accessor: Any, field: str) -> Iterator[Any]:
-    """The accessors of a vector of tables."""
+    """Yield the accessors of a vector of tables."""
     return map(strict, map(getattr(accessor, field), range(getattr(accessor, field + "Length")())))
 
 
@@ -66,7 +66,7 @@ class TableBuilder(flatbuffers.Builder):  # type: ignore[misc]
         self.get = schema.get
 
     def table(self, table: str, /, **fields: Any) -> Any:
-        """Fields are named as the generated code does; None is absent."""
+        """Build a table. Fields are named as in the generated code, and None is absent."""
         get = self.get
         get(table, "Start")(self)
         for field, value in fields.items():

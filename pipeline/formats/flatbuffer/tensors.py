@@ -27,14 +27,14 @@ def listed(values: Array | None) -> list[Any]:
 
 
 class TensorReader:
-    """Tensors that read one buffer in one way get one array."""
+    """Reads a model's tensors. Those that read one buffer in one way get one array."""
 
     def __init__(self, schema: Schema, buffers: list[Array]) -> None:
         self.schema, self.buffers = schema, buffers
         self.constants: dict[tuple[object, ...], Array] = {}
 
     def read(self, raw: Any, *, computed: bool) -> Tensor:
-        """A `computed` tensor is a graph's input or an operator's output, and so no constant."""
+        """Read a tensor. A `computed` one is a graph's input or an output, and so no constant."""
         name = decoded(raw.name)
         if raw.type not in self.schema.type_names:
             raise corrupt(f"tensor {name!r} has the type {raw.type}, which is not in the schema")
@@ -110,7 +110,7 @@ def _decompressed(stored: Array, compression: int, name: str) -> Array:
 
 
 def _holds_strings(stored: Array, count: int) -> bool:
-    """The count, then where each string starts and where the last one ends, then the text."""
+    """Check a string buffer: the count, each string's start, the last one's end, then the text."""
     size = 4 * (count + 2)
     if len(stored) < size:
         return False

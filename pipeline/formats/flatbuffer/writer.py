@@ -34,17 +34,17 @@ def write_model(model: Model, path: Path) -> None:
 
 
 def serialize(model: Model) -> bytes:
-    """The model's file, less its attachments."""
+    """Return the model's file, less its attachments."""
     return b"".join(_chunks(model))
 
 
 def file_size(model: Model) -> int:
-    """The size of what `write_model` writes."""
+    """Count the bytes that `write_model` writes."""
     return sum(map(len, _chunks(model))) + attachments_size(model.attachments)
 
 
 def _chunks(model: Model) -> Iterator[bytes | memoryview]:
-    """The tables, then each buffer: aligned, and after its length."""
+    """Yield the tables, then each buffer: aligned, and after its length."""
     buffers = Buffers()
     tables = _Tables(model, buffers).finish()
     # Offsets count from the file's start, so they must wait for the size of the tables.
@@ -59,7 +59,7 @@ def _chunks(model: Model) -> Iterator[bytes | memoryview]:
 
 
 class Buffers:
-    """The bytes that follow the tables. Equal constants share them."""
+    """Collects the bytes that follow the tables. Equal constants share them."""
 
     def __init__(self) -> None:
         self.contents: list[Array] = []
@@ -242,7 +242,7 @@ class _Tables:
         )
 
     def options(self, options: Options) -> dict[str, int]:
-        """The operator's fields that hold these options."""
+        """Return the operator's fields that hold these options."""
         schema, table, fields = self.schema, options.table, dict(options.fields)
         values = (tuple(v) if isinstance(v, list | np.ndarray) else v for v in fields.values())
         key = table, *fields, *values

@@ -1,1 +1,1 @@
-"""The side files of ONE's and MindSpore's tools."""
+"""Reads and writes the side files of ONE's and MindSpore's tools."""

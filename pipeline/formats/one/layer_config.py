@@ -1,4 +1,4 @@
-"""The JSON file in which ONE's tools keep the settings of single layers."""
+"""Reads and writes the JSON file in which ONE's tools keep the settings of single layers."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ _FILE_KEYS = ("default_quantization_dtype", "default_granularity", "layers", "mo
 
 @dataclass(frozen=True)
 class LayerFile:
-    """A layer config as ONE's tools read and write it."""
+    """This holds the content of a layer config, as ONE's tools read and write it."""
 
     dtype: DType | None = None
     granularity: Granularity | None = None
@@ -43,7 +43,7 @@ class LayerFile:
 
 
 def layer_config(default: Mode, layers: Mapping[str, Mode], model_path: str) -> str:
-    """The text of a layer config, laid out as circle-mpqsolver does."""
+    """Return the text of a layer config, laid out as circle-mpqsolver does."""
     entries = [
         {"name": name, "dtype": str(mode.activations), "granularity": str(mode.granularity)}
         | ({"weight_bits": min(mode.weights.bits, 8)} if has_int4(default, mode) else {})

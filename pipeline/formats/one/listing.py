@@ -1,4 +1,4 @@
-"""The operator listing of ONE's circle-operator."""
+"""Writes the operator listing of ONE's circle-operator."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ from pipeline.graph.model import Model
 def list_operators(
     model: Model, *, codes: bool = True, names: bool = True, all_graphs: bool = False
 ) -> str:
-    """One line for each operator, in file order. A field that holds a comma is quoted."""
+    """Write one line for each operator, in file order. A field that holds a comma is quoted."""
     text = io.StringIO()
     rows = csv.writer(text, lineterminator="\n")
     for index, graph in enumerate(model.graphs if all_graphs else model.graphs[:1]):

@@ -1,4 +1,4 @@
-"""An operator's quantization parameters, in the form of MindSpore Lite's QuantParamHolder."""
+"""Gives an operator's quantization parameters the form of MindSpore Lite's QuantParamHolder."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ class QuantType(IntEnum):
 
 
 class QuantParam(NamedTuple):
-    """The parameters of one tensor, or of one of its channels."""
+    """These are the parameters of one tensor, or of one of its channels."""
 
     scale: float = 0.0
     zero_point: int = 0
@@ -57,7 +57,7 @@ def _put(slots: list[Slot], index: int, params: Iterable[QuantParam]) -> None:
 
 @dataclass
 class QuantParamHolder:
-    """One slot for each input and output, with one QuantParam or one for each channel."""
+    """Each input and output has a slot, with one QuantParam or one for each channel."""
 
     inputs: list[Slot] = field(default_factory=list)
     outputs: list[Slot] = field(default_factory=list)
@@ -73,7 +73,7 @@ class QuantParamHolder:
 
     @staticmethod
     def of(op: Operator, *, huffman: bool = False) -> "QuantParamHolder":
-        """A view of an operator of a quantized model."""
+        """Collect the parameters of an operator of a quantized model."""
         integers = [t for t in (*op.operands, *op.outputs) if t.is_quantized]
         quant_type = QuantType.QUANT_WEIGHT if integers else QuantType.QUANT_NONE
         if any(not tensor.is_constant for tensor in integers):
@@ -116,7 +116,7 @@ class QuantParamHolder:
 
 
 def _columns(slot: Sequence[QuantParam]) -> dict[str, Any]:
-    """A slot as lists by channel, with what its channels share given once."""
+    """Write a slot as lists by channel, with what its channels share given once."""
     if not slot or not slot[0].inited:
         return {"inited": False}
     scale, zero_point, low, high, *_ = zip(*slot, strict=True)
@@ -126,7 +126,7 @@ def _columns(slot: Sequence[QuantParam]) -> dict[str, Any]:
 
 
 def quant_params(model: Model, *, huffman: bool) -> str:
-    """The text of the file, with one line for each operator."""
+    """Return the text of quant_params.json, with one line for each operator."""
     rows = (
         json.dumps({"subgraph": index, "name": op.name, "code": op.label, **holder.to_json()})
         for index, graph in enumerate(model.graphs)

@@ -8,7 +8,7 @@ from pipeline.errors import UserError
 
 
 def read_visq(path: Path) -> dict[str, float]:
-    """The error of each tensor in a file of visq or `dump.visq`."""
+    """Read the error of each tensor in a file of visq or `dump.visq`."""
     try:
         errors = {name: float(e) for name, e in json.loads(path.read_bytes())["error"][0].items()}
     except OSError as error:
