@@ -1,6 +1,5 @@
 """Stands between a sweeper and its launcher, so that no job can end the sweep."""
 
-import logging
 import multiprocessing
 import signal
 import sys
@@ -16,7 +15,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 from pipeline.cli.jobs import WORST, SweepTask, record_failure
-from pipeline.cli.threads import launcher_name, threads_for_each
+from pipeline.cli.threads import threads_for_each
 from pipeline.compose.loader import CONFIG_FAULTS, explain
 from pipeline.errors import UserError
 from pipeline.report.sweep_table import Job
@@ -24,12 +23,10 @@ from pipeline.report.sweep_table import Job
 Batch = Sequence[Sequence[str]]
 
 _FAULTS = (*CONFIG_FAULTS, UserError, OSError)
-# What joblib and Ray raise for a worker that died. Both are optional, hence by name.
-_DEATHS = ("TerminatedWorkerError", "WorkerCrashedError", "OutOfMemoryError", "NodeDiedError")
 
 
 class Supervisor(Launcher):
-    """A job that does not compose, or that kills its process, fails like any other."""
+    """Launches jobs so that one that does not compose, or kills its process, is a failed row."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -45,7 +42,7 @@ class Supervisor(Launcher):
         )
 
     def launch(self, job_overrides: Batch, initial_job_idx: int) -> Sequence[JobReturn]:
-        if launcher_name(self.config) != "BasicLauncher":
+        if self.config.hydra.launcher._target_.startswith("hydra_plugins."):
             start = self._parallel
         else:
             start = self._forked if sys.platform == "linux" else self._serial
@@ -59,8 +56,6 @@ class Supervisor(Launcher):
         return outcomes
 
     def _serial(self, batch: Batch, first: int) -> Iterator[JobReturn]:
-        # It would announce a launch of one job each time.
-        logging.getLogger(type(self.launcher).__module__).addFilter(_names_a_job)
         for number, overrides in enumerate(batch, first):
             try:
                 yield from self.launcher.launch([overrides], number)
@@ -68,7 +63,7 @@ class Supervisor(Launcher):
                 yield self._failed(number, overrides, _reason(error))
 
     def _forked(self, batch: Batch, first: int) -> Iterator[JobReturn]:
-        """One child runs the jobs in turn. If it dies, another takes over after that job."""
+        """Run the jobs in turn in a child process. If it dies, another takes the rest."""
         done, forking = 0, multiprocessing.get_context("fork")
         while done < len(batch):
             reader, writer = forking.Pipe(duplex=False)
@@ -100,7 +95,7 @@ class Supervisor(Launcher):
                 writer.send(outcome)
 
     def _parallel(self, batch: Batch, first: int) -> Iterator[JobReturn]:
-        """Launchers number their jobs in a row, so each stretch of sound jobs is one launch."""
+        """Launch each stretch of jobs that compose at once, as launchers number jobs in a row."""
         start = 0
         for index, overrides in enumerate(batch):
             try:
@@ -112,21 +107,21 @@ class Supervisor(Launcher):
         yield from self._together(batch[start:], first + start)
 
     def _together(self, batch: Batch, first: int) -> Iterator[JobReturn]:
-        """A dead worker loses the whole launch, so halve that until the culprit is alone."""
+        """Launch a batch. A dead worker loses all of it, so halve it until the culprit is alone."""
         if not batch:
             return
         self.task.threads = threads_for_each(self.config, len(batch))
         try:
             yield from self.launcher.launch(batch, first)
+        except OSError as error:  # Such as a cluster that cannot be reached.
+            raise UserError(f"hydra/launcher failed: {error}") from error
         except Exception as error:
-            kind, half = type(error).__name__, len(batch) // 2
-            if kind not in _DEATHS:
-                raise UserError(f"hydra/launcher failed with {kind}: {error}") from error
-            if half:
+            if half := len(batch) // 2:
                 yield from self._together(batch[:half], first)
                 yield from self._together(batch[half:], first + half)
             else:
-                yield self._failed(first, batch[0], f"Its process died: {kind}.")
+                cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+                yield self._failed(first, batch[0], f"Its process died or never began: {cause}")
 
     def _failed(self, number: int, overrides: Sequence[str], reason: str) -> JobReturn:
         record_failure(self.directory / str(number), reason)
@@ -138,7 +133,3 @@ class Supervisor(Launcher):
 
 def _reason(error: Exception) -> str:
     return str(explain(error) if isinstance(error, CONFIG_FAULTS) else error)
-
-
-def _names_a_job(record: logging.LogRecord) -> bool:
-    return "#" in record.getMessage()

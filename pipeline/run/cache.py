@@ -1,4 +1,4 @@
-"""Results of expensive steps, kept between runs under a hash of what they came from."""
+"""Keeps the results of expensive steps between runs, under a hash of what they came from."""
 
 import io
 import os
@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -13,20 +14,18 @@ import numpy as np
 from pipeline.config import CacheConfig
 from pipeline.errors import UserError
 from pipeline.graph import Array
-from pipeline.util.files import replacing
+from pipeline.util.files import SCRATCH_NAME, replacing
 
 Arrays = Mapping[str, Array]
 
 # Trimming lists the folder, which must stay quick however small the entries are.
 MOST_ENTRIES = 20_000
 # An entry, or the scratch file of one. `cache.dir` may hold the user's own files too.
-_OURS = re.compile(r"(\.?)[0-9a-f]{64}\.entry(\.\w+\.partial)?")
-# A scratch file this much older than the newest entry has lost its writer.
-_ABANDONED_SECONDS = 3600
+_OURS = re.compile(rf"[0-9a-f]{{64}}\.entry|{SCRATCH_NAME}")
 
 
 def write_npz(path: Path, arrays: Arrays, comment: bytes = b"") -> None:
-    """As `numpy.savez`, for arrays of any name."""
+    """Write arrays of any name, which `numpy.savez` cannot, as an .npz file."""
     with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         archive.comment = comment
         for name, values in arrays.items():
@@ -35,7 +34,7 @@ def write_npz(path: Path, arrays: Arrays, comment: bytes = b"") -> None:
 
 
 class Cache:
-    """Entries appear by rename and carry checksums, so parallel jobs need no lock."""
+    """Stores arrays on disk. Entries appear by rename and carry checksums, so jobs need no lock."""
 
     def __init__(self, config: CacheConfig) -> None:
         if config.max_bytes < 0:
@@ -47,16 +46,16 @@ class Cache:
         self._written: list[Path] = []
 
     def memo(self, key: Callable[[], str | None], compute: Callable[[], Arrays]) -> Arrays:
-        """What has no key is computed every time."""
+        """Return the arrays under a key, or compute them, and store them unless it is None."""
         name = key() if self.enabled else None
         if name is None:
             return compute()
         path = self.folder / f"{name}.entry"
-        if (found := _read(path)) is not None:
+        if (stored := _read(path)) is not None:
             self.hits += 1
             with suppress(OSError):
                 os.utime(path)
-            return found
+            return stored
         self.misses += 1
         arrays = {name: np.asarray(values) for name, values in compute().items()}
         if sum(values.nbytes for values in arrays.values()) < self.max_bytes:
@@ -78,30 +77,22 @@ class Cache:
         files = []
         with suppress(OSError), os.scandir(self.folder) as listing:
             for file in listing:
-                if match := _OURS.fullmatch(file.name):
-                    with suppress(OSError):
-                        stat = file.stat()
-                        files.append((stat.st_mtime, stat.st_size, file.name, match[1]))
+                with suppress(OSError):  # Another job may have removed it.
+                    if _OURS.fullmatch(file.name):
+                        files.append((file.stat().st_mtime, file.stat().st_size, file.name))
         files.sort(reverse=True)
-        total, unwanted = 0, []
-        for count, (used, size, name, scratch) in enumerate(files):
-            if scratch:
-                fits = used > files[0][0] - _ABANDONED_SECONDS
-            else:
-                fits = count < MOST_ENTRIES and total + size <= self.max_bytes
-                total += size * fits
-            if not fits:
-                unwanted.append(self.folder / name)
-        _remove(unwanted)
+        totals = accumulate(size for _, size, _ in files[:MOST_ENTRIES])
+        kept = sum(total <= self.max_bytes for total in totals)
+        _remove([self.folder / name for _, _, name in files[kept:]])
 
 
 def _label(path: Path, count: int) -> bytes:
-    """What a zip archive's checksums leave out: whose entry this is, and whether it is whole."""
+    """Say whose entry this is and how many arrays it has, which zip's checksums leave out."""
     return f"{path.stem} {count}".encode()
 
 
 def _read(path: Path) -> Arrays | None:
-    """None for a missing or damaged entry, whichever of its many errors zipfile picks."""
+    """Read an entry, or return None for a missing or damaged one, whatever zipfile raises."""
     with suppress(Exception), zipfile.ZipFile(path) as entry:
         # Reading a member whole checks its checksum before numpy trusts its header.
         members = {name.removesuffix(".npy"): entry.read(name) for name in entry.namelist()}

@@ -24,19 +24,19 @@ from pipeline.util.workers import use_threads
 
 Settings = dict[str, Any]
 MIRROR = re.compile(r"\$\{[\w.]+\}")
-"""A value that only repeats another key's."""
+"""This matches a value that only repeats another key's."""
 
 
 def resolve(config: DictConfig) -> Settings:
-    """The config as plain values."""
+    """Turn a config into plain values, and check its top-level keys."""
     try:
-        found = OmegaConf.to_container(
+        plain = OmegaConf.to_container(
             config, resolve=True, throw_on_missing=True, enum_to_str=True
         )
     except OmegaConfBaseException as error:
         raise config_error(error) from error
-    assert isinstance(found, dict)
-    settings, known = {str(key): value for key, value in found.items()}, list(schema())
+    assert isinstance(plain, dict)
+    settings, known = {str(key): value for key, value in plain.items()}, list(schema())
     for key, value in settings.items():
         if key not in known and not (isinstance(value, dict) and "_target_" in value):
             raise unknown_key(key, known)
@@ -54,19 +54,18 @@ def resolve(config: DictConfig) -> Settings:
 
 
 def frozen(config: DictConfig, settings: Settings) -> Settings:
-    """The config with nothing left to the environment. Keys that repeat others still do."""
+    """Resolve what a config leaves to the environment. Keys that repeat others still do."""
 
     def freeze(written: Any, value: Any) -> Any:
         if isinstance(written, dict):
             return {key: freeze(written[key], value[key]) for key in written}
         return written if isinstance(written, str) and MIRROR.fullmatch(written) else literal(value)
 
-    found: Settings = freeze(OmegaConf.to_container(config, enum_to_str=True), settings)
-    return found
+    return cast(Settings, freeze(OmegaConf.to_container(config, enum_to_str=True), settings))
 
 
 def stage_groups(settings: Settings) -> list[str]:
-    """The groups whose stages the job runs, in config order."""
+    """List the groups whose stages the job runs, in config order."""
     wanted = settings["job"]["stages"]
     if not isinstance(wanted, list | None):
         raise UserError(f"job.stages is {wanted!r}. Give a list of groups, or null for all.")
@@ -83,13 +82,13 @@ def stage_groups(settings: Settings) -> list[str]:
 
 
 def stages_of(settings: Settings) -> dict[str, Stage]:
-    """The stages that the job runs, by group, in running order."""
+    """Make the stages that the job runs, by group, in running order."""
     stages = {group: make_stage(group, settings) for group in stage_groups(settings)}
     return {group: stages[group] for group in order(stages)}
 
 
 def order(stages: Mapping[str, Stage]) -> list[str]:
-    """A maker comes first, then the revisers in config order, then the readers."""
+    """Sort the stages: an artifact's maker, its revisers in config order, then its readers."""
     before: dict[str, set[str]] = {name: set() for name in stages}
     for artifact in dict.fromkeys(a for s in stages.values() for a in (*s.needs, *s.makes)):
         needing = [name for name, stage in stages.items() if artifact in stage.needs]
@@ -110,7 +109,7 @@ def order(stages: Mapping[str, Stage]) -> list[str]:
 
 def execute(config: DictConfig, directory: Path) -> Run:
     """Run a config. result.json is written either way, and a fault is raised after it."""
-    started, run = time.perf_counter(), Run(directory, Cache(CacheConfig(enabled=False)))
+    started, run = time.perf_counter(), Run(directory)
     try:
         config = OmegaConf.create(
             migrated_config(cast(Any, OmegaConf.to_container(config, enum_to_str=True)))
@@ -133,18 +132,14 @@ def execute(config: DictConfig, directory: Path) -> Run:
 
 
 def _stage_key(stage: Stage, values: Settings, needs: Key) -> Key:
-    own = {
-        key: value
-        for key, value in {**values, **stage.borrowed}.items()
-        if key not in stage.unkeyed
-    }
-    if type(stage).__module__.startswith(("stages.", "pipeline.")):  # Its source is in every key.
+    own = {k: v for k, v in {**values, **stage.borrowed}.items() if k not in stage.unkeyed}
+    if type(stage).__module__.startswith(("stages.", "pipeline.")):  # Its code is in every key.
         return Key(needs, own)
-    # A class from a notebook has no source file.
+    # A class from a notebook has no file.
     with suppress(TypeError, OSError):
         lineage = [kind for kind in type(stage).__mro__ if issubclass(kind, Stage)]
-        source = sha256(*(Path(inspect.getfile(kind)) for kind in lineage))
-        return Key(needs, own, source, known=stage.cacheable)
+        code = sha256(*(Path(inspect.getfile(kind)) for kind in lineage))
+        return Key(needs, own, code, known=stage.cacheable)
     return Key(known=False)
 
 

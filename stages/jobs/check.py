@@ -1,4 +1,4 @@
-"""job=check: finds the faults of configs without running them."""
+"""job=check finds the faults of configs without running them."""
 
 import tempfile
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.compose.loader import compose_file
+from pipeline.compose.loader import compose_file, typed_overrides
 from pipeline.config import CacheConfig, JobConfig
 from pipeline.errors import UserError
 from pipeline.formats.datasets.detect import names_function
@@ -18,7 +18,6 @@ from pipeline.run.cache import Cache
 from pipeline.run.context import Run
 from pipeline.run.runner import Settings, order, resolve, stage_groups
 from pipeline.stage import Artifacts, Stage, make_stage
-from stages.jobs.overrides import typed_overrides
 
 # These stages only open files, so a check runs them.
 _OPENING = ("load", "target", "data")
@@ -28,7 +27,7 @@ _OPENING = ("load", "target", "data")
 class Findings:
     faults: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
-    """The input files that are not there, whose checks were left out."""
+    """These input files are not there, so their checks were left out."""
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -50,9 +49,7 @@ class Findings:
             with self.noting():
                 order(stages)
         artifacts: dict[str, Any] = {}
-        for group in [g for g in _OPENING if g in stages] + [
-            g for g in stages if g not in _OPENING
-        ]:
+        for group in filter(stages.__contains__, dict.fromkeys([*_OPENING, *stages])):
             stage = stages[group]
             if artifacts.keys() >= set(stage.checks):
                 with self.noting():
@@ -86,23 +83,23 @@ class Check(JobConfig, Stage):
     require_files: bool | None = None
 
     def run(self, run: Run) -> Artifacts:
-        found: dict[str, Findings] = {}
+        by_config: dict[str, Findings] = {}
         for path in self.files() if self.paths else [None]:
-            findings = found[str(path or "the command line")] = Findings()
+            findings = by_config[str(path or "the command line")] = Findings()
             with tempfile.TemporaryDirectory() as folder, findings.noting():
                 if path:
-                    config = compose_file(path, typed_overrides(run))
+                    config = compose_file(path, typed_overrides(run.directory))
                 else:
                     config = OmegaConf.create({**run.config, "job": asdict(JobConfig())})
-                findings.examine(config, Run(Path(folder), Cache(CacheConfig(enabled=False))))
+                findings.examine(config, Run(Path(folder)))
             if self.require_files or (self.require_files is None and not path):
                 findings.faults += [f"There is no file {name}." for name in findings.absent]
-        run.record["check"] = {name: asdict(findings) for name, findings in found.items()}
-        for name, findings in found.items():
+        run.record["check"] = {name: asdict(findings) for name, findings in by_config.items()}
+        for name, findings in by_config.items():
             partly = f" (checked without {', '.join(findings.absent)}: not found)"
             if not findings.faults:
                 print(f"ok     {name}{partly if findings.absent else ''}")
-        if faults := [f"{name}: {fault}" for name in found for fault in found[name].faults]:
+        if faults := [f"{name}: {fault}" for name in by_config for fault in by_config[name].faults]:
             count = f"{len(faults)} fault{'s' * (len(faults) > 1)}"
             raise UserError("\n".join([f"The check found {count}.", *faults]))
         return {}

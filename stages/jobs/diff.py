@@ -1,4 +1,4 @@
-"""job=diff: what changed between two runs, or two experiment files."""
+"""job=diff shows what changed between two runs, or two experiment files."""
 
 import json
 from collections.abc import Mapping
@@ -10,30 +10,18 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from pipeline.api import launch
-from pipeline.compose.loader import compose_file
+from pipeline.compose.loader import compose_file, typed_overrides
 from pipeline.config import JobConfig
 from pipeline.errors import UserError
+from pipeline.report.figures import FIGURES, figures_of, shown
 from pipeline.run.context import Run
 from pipeline.run.record import read_record
 from pipeline.run.runner import MIRROR, frozen, resolve
 from pipeline.stage import Artifacts, Stage
 from stages.jobs.markdown import code, section
-from stages.jobs.overrides import typed_overrides
 
 Record = Mapping[str, Any]
 Changes = dict[str, tuple[Any, Any]]
-
-# The label, the place in result.json and the format of each figure.
-_FIGURES = (
-    ("MAE", "error", "mae", ".4g"),
-    ("SQNR of the worst output, dB", "error", "worst_output_sqnr_db", ".1f"),
-    ("Top-1", "error", "top1", ".1%"),
-    ("Size, bytes", "model", "bytes", ","),
-    ("Peak activations, bytes", "cost", "activation_bytes", ","),
-    ("Wide multiply-accumulates", "cost", "wide_mac_share", ".1%"),
-    ("Wide activations", "cost", "wide_activation_share", ".1%"),
-    ("Conversions", "cost", "conversions", ","),
-)
 
 
 @dataclass
@@ -71,10 +59,10 @@ class Diff(JobConfig, Stage):
         return {}
 
     def record(self, run: Run, side: str, text: str) -> Record:
-        """A run's result.json. An experiment file is run first, in a folder of this run."""
+        """Read a run's result.json. An experiment file is run first, in a folder of this run."""
         path = Path(text).expanduser()
         if not path.is_dir():
-            overrides = typed_overrides(run)
+            overrides = typed_overrides(run.directory)
             config = compose_file(path, overrides)
             settings = resolve(config)
             if self.keys_only:
@@ -101,7 +89,7 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
 
 
 def changed_keys(*records: Record) -> Changes:
-    """Without the keys that only repeat another, which is listed itself."""
+    """Compare the configs, less the keys that only repeat another, which is listed itself."""
     configs = [record.get("config", {}) for record in records]
     written = [_flat(config) for config in configs]
     values: list[Any] = [OmegaConf.to_container(OmegaConf.create(c), resolve=True) for c in configs]
@@ -120,22 +108,22 @@ def _rows(changes: Changes) -> list[list[str]]:
 
 
 def figure_rows(*records: Record) -> list[list[str]]:
-    rows = []
-    for label, group, key, spec in _FIGURES:
-        old, new = (record.get(group, {}).get(key) for record in records)
-        if old is None and new is None:
+    rows, sides = [], list(map(figures_of, records))
+    for key, (label, form, unit) in FIGURES.items():
+        old, new = (side.get(key) for side in sides)
+        if key == "seconds" or (old is None and new is None):
             continue
-        change = "" if None in (old, new) else "none" if old == new else f"{new - old:+{spec}}"
-        change = change.replace("%", " points")
-        if old and new and old != new and spec in (".4g", ","):
+        change = "" if old is None or new is None else f"{new - old:+{form}}{unit}"
+        if old and new and form in (".4g", ",d"):
             change += f" ({new / old - 1:+.1%})"
-        rows.append([label, *("" if x is None else format(x, spec) for x in (old, new)), change])
+        change = change.replace("%", " points") if form.endswith("%") else change
+        rows.append([label, shown(key, old), shown(key, new), "none" if old == new else change])
     return rows
 
 
 def remarks(before: Record, after: Record) -> list[str]:
-    """What a reviewer must know before reading the figures."""
-    found = [
+    """List what a reviewer must know before reading the figures."""
+    lines = [
         f"**The run {side} failed:** {code(record['reason'])}"
         for side, record in (("before", before), ("after", after))
         if "reason" in record
@@ -147,14 +135,14 @@ def remarks(before: Record, after: Record) -> list[str]:
 
     for key, (old, new) in differing("inputs").items():
         if old["sha256"] != new["sha256"]:
-            found.append(f"The content of {code(key)} differs.")
+            lines.append(f"The content of {code(key)} differs.")
     for name, (old, new) in differing("versions").items():
-        found.append(f"The version of {code(name)} went from {code(old)} to {code(new)}.")
+        lines.append(f"The version of {code(name)} went from {code(old)} to {code(new)}.")
     if "error" in before and "error" in after and _scored_on(before) != _scored_on(after):
-        found.append("The errors are over different samples. Give both one `data.validation_path`.")
+        lines.append("The errors are over different samples. Give both one `data.validation_path`.")
     if "model" in before and "model" in after and "sha256" not in differing("model"):
-        found.append("The two models are the same, byte for byte.")
-    return found
+        lines.append("The two models are the same, byte for byte.")
+    return lines
 
 
 def _scored_on(record: Record) -> object:
