@@ -6,25 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.analysis.liveness import Liveness
+from pipeline.config.tuning import TUNING
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Model, Operator, Tensor
 from pipeline.util.workers import each
 
-# The activations of all samples are held at cuts where they fit in this many bytes.
-HELD_BYTES = 96 * 2**20
-# More samples add little to a layer's statistics. The fewest are used whatever their size.
-MOST_SAMPLES, FEWEST_SAMPLES = 128, 8
-# A cut is held regardless after this many layers, or the work would grow with their square.
-_LONGEST_REPLAY = 4
-
 
 def affordable(model: Model, samples: Samples) -> Samples:
     """As many of the samples as can be held at most of the model's cuts."""
-    elements = np.percentile(Liveness(model.main).elements, 60)
-    return samples.spread(
-        int(np.clip(HELD_BYTES / (4 * elements + 1), FEWEST_SAMPLES, MOST_SAMPLES))
-    )
+    elements = np.percentile(Liveness(model.main).elements, TUNING.held_percentile)
+    count = TUNING.held_bytes / (4 * elements + 1)
+    return samples.spread(int(np.clip(count, TUNING.min_round_samples, TUNING.max_round_samples)))
 
 
 class Layerwise:
@@ -46,8 +39,8 @@ class Layerwise:
         stop, live = self.positions[op], self.live
         piece = live.piece(self.operators[self.cut : stop], self.cut)
         self.replays += 1
-        small = 4 * live.elements[stop] * len(self.samples) <= HELD_BYTES
-        advance = small or self.replays > _LONGEST_REPLAY
+        small = 4 * live.elements[stop] * len(self.samples) <= TUNING.held_bytes
+        advance = small or self.replays > TUNING.max_replays
         if not advance:
             piece = replace(piece, outputs=tuple(t for t in piece.outputs if t is tensor))
         session = Session.simulating(self.model, piece) if piece.outputs else None

@@ -14,6 +14,7 @@ import numpy as np
 
 from pipeline.analysis.liveness import Liveness, divisible
 from pipeline.analysis.parts import output_parts
+from pipeline.config.tuning import TUNING
 from pipeline.engine.score import aligned
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
@@ -21,23 +22,17 @@ from pipeline.graph import Array, Graph, Grid, Model, Operator, Tensor
 from pipeline.util.progress import track
 from pipeline.util.workers import each
 
-# Work is counted in multiply-accumulates, so that what a run tries depends on no clock. These are
-# the equivalents of moving an element, of running an operator or a piece, and of building one.
-_ELEMENT, _OPERATOR, _PIECE, _BUILD = 16, 20_000, 4_000_000, 20_000_000
-# The values at the cuts may take this much memory; more samples would hardly sharpen a figure.
-_KEPT_BYTES = 2**26
-_MOST_SAMPLES = 128
-
 Values = dict[Tensor, Array]
 
 
 def _run_work(op: Operator) -> int:
-    return op.macs + _ELEMENT * sum(tensor.size for tensor in op.outputs) + _OPERATOR
+    return op.macs + TUNING.element_work * sum(t.size for t in op.outputs) + TUNING.operator_work
 
 
 def work_of(operators: Sequence[Operator], samples: int) -> int:
     """What it takes to build these operators and run them on some samples."""
-    return _BUILD * len(operators) + samples * (sum(map(_run_work, operators)) + _PIECE)
+    run = sum(map(_run_work, operators)) + TUNING.piece_work
+    return TUNING.build_work * len(operators) + samples * run
 
 
 @dataclass(frozen=True)
@@ -75,18 +70,17 @@ class Probe:
         total = 0
         for first, last in map(self._span, changes):
             run = self._before[-1] - self._before[self.cuts[first]]
-            total += samples * (run + _PIECE * (len(self.cuts) - last + 1))
-            total += _BUILD * (self.cuts[last] - self.cuts[first])
+            total += samples * (run + TUNING.piece_work * (len(self.cuts) - last + 1))
+            total += TUNING.build_work * (self.cuts[last] - self.cuts[first])
         return total
 
     def affordable(self, changes: Sequence[Change], work: float, fewest: int) -> int:
         """On how many samples the changes can be measured with this much work."""
         fixed = self.work(changes, 0)
         kept = 4 * sum(self.live.elements[cut] for cut in self.cuts)
-        count = min(
-            (work - fixed) / max(self.work(changes, 1) - fixed, 1), _KEPT_BYTES / (kept + 1)
-        )
-        return int(np.clip(count, fewest, _MOST_SAMPLES))
+        by_work = (work - fixed) / max(self.work(changes, 1) - fixed, 1)
+        count = min(by_work, TUNING.probe_bytes / (kept + 1))
+        return int(np.clip(count, fewest, TUNING.probe_samples))
 
     def load(self, samples: Samples) -> None:
         """Run the float model on the samples that all measurements will use."""

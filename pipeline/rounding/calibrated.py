@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.analysis.weights import is_gate, sole_users
+from pipeline.config.tuning import TUNING
 from pipeline.engine.layerwise import Layerwise, affordable
 from pipeline.formats.samples import Samples
 from pipeline.graph import FLOAT, Array, DType, Mode, Model, Operator
@@ -18,14 +19,8 @@ from pipeline.rounding.patches import Patches
 from pipeline.util.progress import track
 from pipeline.util.workers import each
 
-# A layer sees this many patches for each of its inputs, within these bounds.
-_ROWS_PER_INPUT, _FEWEST_ROWS, _MOST_ELEMENTS = 24, 4096, 2**23
-# The inputs of a 3x3 convolution over 512 channels. The covariance of more takes gigabytes.
-DEEPEST = 4608
 # Sums of the squares of larger products overflow float32.
 _LARGEST = 1e14
-# How strongly few rows damp the rounding, and the fit to the layers before, which overfits sooner.
-_ROUNDING_DAMPING, _FIT_DAMPING = 0.2, 2.0
 
 
 @dataclass(frozen=True)
@@ -77,11 +72,11 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
         if quantized:
             twin = twins[op]
             seen = patches.joined(quantized.before(twin, twin.data_input, patches.take))
-        rounds = method.compensate and op in own and patches.depth <= DEEPEST
+        rounds = method.compensate and op in own and patches.depth <= TUNING.max_depth
         waiting.append(_Job(patches, resolved, inputs, seen, rounds))
         held += waiting[-1].elements
         # Operators that do not depend on each other's result are rounded side by side.
-        if quantized or held > _MOST_ELEMENTS:
+        if quantized or held > TUNING.patch_elements:
             for done in filter(None, each(lambda job: _calibrate(job, method), waiting)):
                 if quantized and done.rounded:
                     quantized.exchange(twin, done.rounded.placed_in(twin))
@@ -92,8 +87,9 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
 
 def _patches(op: Operator, samples: int, seed: int) -> Patches:
     patches = Patches(op, seed)
-    room = _MOST_ELEMENTS // (patches.groups * patches.depth) // (4 if patches.groups > 1 else 1)
-    rows = min(max(_ROWS_PER_INPUT * patches.depth, _FEWEST_ROWS), room)
+    width = patches.groups * patches.depth
+    room = TUNING.patch_elements // width // (4 if patches.groups > 1 else 1)
+    rows = min(max(TUNING.patches_per_input * patches.depth, TUNING.min_patches), room)
     patches.count = max(-(-rows // samples), 1)
     return patches
 
@@ -113,16 +109,15 @@ def _calibrate(job: _Job, method: Rounding) -> Calibrated | None:
     covariance, scarcity = seen.mT @ seen / rows, patches.depth / rows
     if missing is not None:
         pull = seen.mT @ missing / rows
-        weights = weights + np.linalg.solve(_damped(covariance, _FIT_DAMPING * scarcity), pull).mT
-    axis = op.channel_axis
-    integers, grid = compensated(
-        weights, _damped(covariance, _ROUNDING_DAMPING * scarcity), job.mode, axis
-    )
+        damped = _damped(covariance, TUNING.absorb_damping * scarcity)
+        weights = weights + np.linalg.solve(damped, pull).mT
+    damped = _damped(covariance, TUNING.rounding_damping * scarcity)
+    integers, grid = compensated(weights, damped, job.mode, op.channel_axis)
     offsets = None if (bias := constant_bias(op)) is None else bias.reshape(-1)
     rounded = RoundedWeights(stored(op.weights, patches.weights(integers), grid), offsets)
-    return Calibrated(
-        op, mean, corrected(op, rounded, mean, seen_mean) if method.correct_bias else rounded
-    )
+    if method.correct_bias:
+        rounded = corrected(op, rounded, mean, seen_mean)
+    return Calibrated(op, mean, rounded)
 
 
 def _peak(values: Array) -> float:
@@ -136,10 +131,8 @@ def corrected(
     """With a bias that gives the layer the float layer's mean output."""
     matrix = Patches(op, 0).matrix
     shift = mean @ matrix(op.weights.values).mT - seen_mean @ matrix(rounded.weights.values).mT
-    return RoundedWeights(
-        rounded.weights,
-        shift.reshape(-1) + (0 if rounded.bias is None else rounded.bias.reshape(-1)),
-    )
+    bias = 0 if rounded.bias is None else rounded.bias.reshape(-1)
+    return RoundedWeights(rounded.weights, shift.reshape(-1) + bias)
 
 
 def _damped(covariance: Array, share: float) -> Array:
@@ -148,5 +141,6 @@ def _damped(covariance: Array, share: float) -> Array:
     diagonal = np.einsum("gii->gi", damped)
     usual = diagonal.mean(1, keepdims=True)
     # Some damping remains with any number of rows, and for inputs that never varied.
-    diagonal += (share + 0.002) * (diagonal + 0.2 * usual) + 1e-3 * usual + 1e-20
+    added = (share + TUNING.min_damping) * (diagonal + TUNING.damping_blend * usual)
+    diagonal += added + TUNING.idle_damping * usual + 1e-20
     return damped

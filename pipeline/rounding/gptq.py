@@ -6,28 +6,21 @@ squared norm of (W - Q) L. Its column k holds only the weights from k on, so goi
 column to the first leaves each a choice of the nearest integer.
 """
 
+from functools import partial
 import numpy as np
 
+from pipeline.config.tuning import TUNING
 from pipeline.graph import Array, Granularity, Grid, Mode
 from pipeline.graph.arithmetic import asymmetric, symmetric
-
-# The errors of this many inputs reach the rest in one matrix product.
-_BLOCK = 32
-# The search for the clipping tries as many ranges as this many weights allow.
-_SEARCHED_WEIGHTS = 2**19
-_MOST_RANGES = 16
 
 
 def compensated(weights: Array, covariance: Array, mode: Mode, axis: int) -> tuple[Array, Grid]:
     """Round weights [group, output, depth] for inputs with a covariance [group, depth, depth]."""
     groups, outputs, _ = weights.shape
     grids = _grids(weights, mode, axis)
-    scale, zero = (
-        np.concatenate([np.broadcast_to(x, groups * outputs).reshape(groups, -1) for x in side], 1)
-        for side in zip(
-            *((grid.scale, grid.zero_point.astype("f4")) for grid in grids), strict=True
-        )
-    )
+    by_output = partial(np.resize, new_shape=(groups, outputs))
+    scale = np.concatenate([by_output(grid.scale) for grid in grids], 1)
+    zero = np.concatenate([by_output(grid.zero_point.astype("f4")) for grid in grids], 1)
     first, last = mode.weights.limits
     first += mode.weights.bits > 4 and first < 0  # Only 4 bits need the lowest value.
     # The inputs with the most variance go first, while the most weights are left to move.
@@ -53,11 +46,12 @@ def _grids(weights: Array, mode: Mode, axis: int) -> list[Grid]:
     by_channel = mode.granularity is Granularity.channel
     low, high = (rows.min(1), rows.max(1)) if by_channel else (rows.min(), rows.max())
     coarse = mode.weights.bits == 4
-    count = int(np.clip(_SEARCHED_WEIGHTS // weights.size, 4 if coarse else 1, _MOST_RANGES))
-    shares = np.linspace(1, 0.55 if coarse else 0.9, count)
-    if weights.shape[2] <= _BLOCK and not coarse:
+    affordable = TUNING.searched_weights // weights.size
+    count = int(np.clip(affordable, 4 if coarse else 1, TUNING.max_weight_ranges))
+    shares = np.linspace(1, TUNING.int4_clip if coarse else TUNING.int8_clip, count)
+    if weights.shape[2] <= TUNING.gptq_block and not coarse:
         # Short rows gain more from a lucky grid than from a finer one.
-        shares = np.linspace(1, 1.1, count)
+        shares = np.linspace(1, TUNING.short_row_stretch, count)
     formula = asymmetric if mode.weights.limits[0] == 0 else symmetric
     axis = axis if by_channel else 0
     return [formula(low * s, high * s, mode.weights, axis, relative=True)[0] for s in shares]
@@ -69,8 +63,8 @@ def _round(steps: Array, factor: Array, low: Array, high: Array) -> tuple[Array,
     pivots = np.einsum("gii->gi", factor)
     pull = np.ascontiguousarray((factor / pivots[:, None]).swapaxes(1, 2))
     integers, moved, wanted = np.empty_like(steps), np.empty_like(steps), steps.copy()
-    for stop in range(depth, 0, -_BLOCK):
-        start = max(stop - _BLOCK, 0)
+    for stop in range(depth, 0, -TUNING.gptq_block):
+        start = max(stop - TUNING.gptq_block, 0)
         wanted[:, start:stop] += pull[:, start:stop, stop:] @ moved[:, stop:]
         for k in range(stop - 1, start - 1, -1):
             column, found = wanted[:, k], integers[:, k]

@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 
+from pipeline.config.tuning import TUNING
 from pipeline.graph import Array, Operator
 
 _SAME_PADDING = 0
-# Samples take turns with this many draws of positions.
-_DRAWS = 8
 
 
 class Patches:
@@ -38,7 +37,7 @@ class Patches:
 
     def take(self, index: int, values: Array) -> Array:
         """[row, tap, channel], from the same positions whenever the sample's index is the same."""
-        key = values.shape, index % _DRAWS
+        key = values.shape, index % TUNING.patch_draws
         if key not in self._draws:
             self._draws[key] = self._draw(*key)
         pixels, outside = self._draws[key]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.analysis.proxy_outputs import behind_proxies, with_proxy_outputs
+from pipeline.config.tuning import TUNING
 from pipeline.engine.probe import work_of
 from pipeline.engine.score import Scorer
 from pipeline.engine.session import Session
@@ -23,13 +24,6 @@ from pipeline.rounding.calibrated import weighted_operators
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
 from stages.refine.widening import after_the_last_macs
-
-# A verdict runs the model on at most this many samples, with at most this many draws of the noise.
-_MOST_SAMPLES, _MOST_DRAWS = 64, 8
-# The work of one verdict's further draws; see Probe.work.
-_WORK = 6e9
-# A costly step must bring the error under this share, which chance alone seldom does.
-_CLEAR_GAIN = 0.92
 
 
 class Noise(Flag):
@@ -43,9 +37,10 @@ class Noise(Flag):
 class Acceptance:
     def __init__(self, run: Run, recipe: Recipe, samples: Samples) -> None:
         self.run = run
-        self.scorer = Scorer(with_proxy_outputs(recipe.model), samples.spread(_MOST_SAMPLES))
-        work = work_of(recipe.model.main.operators, len(self.scorer.samples))
-        self.draws = int(np.clip(_WORK // work, 1, _MOST_DRAWS))
+        few = samples.spread(TUNING.acceptance_samples)
+        self.scorer = Scorer(with_proxy_outputs(recipe.model), few)
+        work = work_of(recipe.model.main.operators, len(few))
+        self.draws = int(np.clip(TUNING.acceptance_work // work, 1, TUNING.acceptance_draws))
         self.steps: list[dict[str, Any]] = []
         self.known: dict[tuple[Recipe, Noise], Arrays] = {}
 
@@ -72,7 +67,7 @@ class Acceptance:
         # Each part of the outputs has a vote too, whatever its size.
         votes = np.log((after["parts"] + 1e-30) / (before["parts"] + 1e-30))
         old, new = float(before["mae"]), float(after["mae"])
-        gains = new < _CLEAR_GAIN * old if costly else new <= old
+        gains = new < TUNING.clear_gain * old if costly else new <= old
         # Where there was no error, the samples cannot show that a step is harmless.
         kept = bool(old > 0 and gains and (len(votes) == 1 or votes.mean() <= 0))
         errors = {"mae_before": old, "mae_after": new}
@@ -103,15 +98,15 @@ class Acceptance:
         if noise is Noise.outputs:
             rounded = after_the_last_macs(graph)
         groups = groups_of(recipe, recipe.scheme.default)
+        jitters = {g: not g.fixed and g.tensors[0] not in inputs for g in groups}
         return [
             {
-                tensor: replace(g.grid, scale=g.grid.scale * (1 + draw / 200 * jitters))
+                tensor: replace(g.grid, scale=g.grid.scale * (1 + growth * jitters[g]))
                 for g in groups
-                for jitters in [not g.fixed and g.tensors[0] not in inputs]
                 for tensor in g.tensors
                 if tensor in rounded
             }
-            for draw in range(self.draws)
+            for growth in (draw / TUNING.jitter_divisor for draw in range(self.draws))
         ]
 
 

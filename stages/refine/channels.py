@@ -5,15 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.config.tuning import TUNING
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Graph, Model, Tensor
 from pipeline.graph.builder import Builder
 from pipeline.util.progress import track
 from pipeline.util.workers import each
-
-# How much a channel's one record counts, against how far its samples usually reach.
-_RECORD = 0.4
 
 
 @dataclass(frozen=True)
@@ -25,9 +23,8 @@ class Channels:
 
     def sides(self, tensor: Tensor) -> Array:
         """What to expect of new samples. A channel that was silent may wake up like any other."""
-        sides: Array = np.abs(self.extremes[tensor]) ** _RECORD * self.usual[tensor] ** (
-            1 - _RECORD
-        )
+        weight = TUNING.extreme_weight
+        sides: Array = np.abs(self.extremes[tensor]) ** weight * self.usual[tensor] ** (1 - weight)
         awake = sides.any(0)
         sides[:, ~awake] = np.median(sides[:, awake], 1, keepdims=True) if awake.any() else 1
         return sides

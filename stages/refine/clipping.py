@@ -7,6 +7,7 @@ clipping removes the strongest features. Their ratio then weighs the histogram's
 import numpy as np
 
 from pipeline.analysis.proxy_outputs import with_proxy_outputs
+from pipeline.config.tuning import TUNING
 from pipeline.engine.probe import Change, Probe
 from pipeline.formats.samples import Samples
 from pipeline.graph import DType, Grid, Model, Range
@@ -14,30 +15,19 @@ from pipeline.graph.operator import Activation
 from pipeline.plan.groups import Group
 from stages.refine.histograms import Histogram, histograms
 
-# What the probes may take; see Probe.work. A graph too large for it has only some groups probed.
-WORK = 2.5e11
-_FEWEST_SAMPLES = 4
-# Clipping is tried where its error is this many times that of rounding.
-_TRIAL = 2
-# A few samples miss the rare ones that clipping harms. So each group's gain is raised by this
-# share of the usual one, and then by this factor.
-_PRIOR, _CAUTION = 0.3, 2
-# A group under this share of the average noise is not clipped, but gets room for unseen samples,
-# at the price of as much noise again, up to a factor.
-_MINOR, _MOST_ROOM = 0.15, 1.5
-
 
 def by_output(model: Model, groups: list[Group], samples: Samples) -> dict[Group, Range]:
     probe = Probe(with_proxy_outputs(model))
     rounding = {
         g: Change(dict.fromkeys(g.tensors, Grid.of(DType.int32, g.grid.scale))) for g in groups
     }
-    probed = groups[:: int(probe.work([*rounding.values()], _FEWEST_SAMPLES) // WORK) + 1]
+    work, fewest = TUNING.clipping_work, TUNING.min_clipping_samples
+    probed = groups[:: int(probe.work([*rounding.values()], fewest) // work) + 1]
     changes = [rounding[group] for group in probed]
-    few = samples.spread(probe.affordable(changes, WORK / 2, _FEWEST_SAMPLES))
+    few = samples.spread(probe.affordable(changes, work / 2, fewest))
     probe.load(few)
     noises = dict(zip(probed, probe.noises(changes, "try rounding").mean(1), strict=True))
-    minor = _MINOR * float(np.mean([*noises.values()]))
+    minor = TUNING.minor_noise * float(np.mean([*noises.values()]))
     found = {g: _roomy(model, g, minor / (n + 1e-300)) for g, n in noises.items() if n <= minor}
     major = [group for group in groups if group not in found]
     tried = [group for group in major if group in noises]
@@ -52,7 +42,8 @@ def by_output(model: Model, groups: list[Group], samples: Samples) -> dict[Group
     gains = {key: noise / noises[key[0]] / ratio for (key, (_, ratio)), noise in clipped}
     usual = float(np.median([*gains.values()])) if gains else 1.0
     for group, histogram in zip(major, histograms(model, samples, major), strict=True):
-        sides = [_CAUTION * (gains.get((group, side), usual) + _PRIOR * usual) for side in (0, 1)]
+        harms = [gains.get((group, side), usual) for side in (0, 1)]
+        sides = [TUNING.clipping_caution * (x + TUNING.clipping_prior * usual) for x in harms]
         found[group] = _bounded(model, group, histogram.best(sides))
     return found
 
@@ -60,7 +51,7 @@ def by_output(model: Model, groups: list[Group], samples: Samples) -> dict[Group
 def _roomy(model: Model, group: Group, price: float) -> Range:
     """An input keeps its grid, on which its values may lie exactly."""
     (low, high), fed = group.grid.span, group.tensors[0] in model.main.inputs
-    factor = 1 if fed else min(np.sqrt(1 + price), _MOST_ROOM)
+    factor = 1 if fed else min(np.sqrt(1 + price), TUNING.max_range_growth)
     return _bounded(model, group, (low * factor, high * factor))
 
 
@@ -75,9 +66,9 @@ def _trial(histogram: Histogram, side: int) -> tuple[Grid, float] | None:
     width = histogram.span[1] - histogram.span[0]
     limits = histogram.span[side] * np.linspace(0.98, 0.05, 32)
     ratios = histogram.clipping(side, limits, unseen=False) / max(histogram.rounding(width), 1e-300)
-    if ratios[-1] < _TRIAL:
+    if ratios[-1] < TUNING.clipping_trial:
         return None
-    at, scale = int(np.argmax(ratios >= _TRIAL)), width / 2**20
+    at, scale = int(np.argmax(ratios >= TUNING.clipping_trial)), width / 2**20
     # The other end lies 2**32 steps away, so it clips nothing.
     zero = DType.int32.limits[side] - round(limits[at] / scale)
     return Grid.of(DType.int32, scale, zero), ratios[at]

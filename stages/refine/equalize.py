@@ -12,6 +12,7 @@ from itertools import compress
 
 import numpy as np
 
+from pipeline.config.tuning import TUNING
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Granularity, Mode, Operator, Tensor
 from pipeline.graph.operator import Activation
@@ -24,15 +25,6 @@ from stages.refine.gates import wanting_gates, with_gates
 from stages.refine.importance import gains, squares
 from stages.refine.scale_groups import FIXED, ScaleGroups
 from stages.refine.scaling import holding, rescaled
-
-# A range is taken as this norm over the channels: smoother than the maximum, as clipping makes it.
-NORM = 5
-# A channel's size in standard deviations, times what compensated rounding saves.
-SPREAD = 25
-# A round at most doubles or halves a factor, so this bounds the factors too.
-_ROUNDS = 24
-# Before a RELU6, only a channel that stays this many times under the 6 is scaled, and only so far.
-CLEARANCE = 1.5
 
 
 @dataclass(frozen=True)
@@ -82,7 +74,7 @@ def _rooms(recipe: Recipe, channels: Channels) -> dict[Tensor, Array]:
     if recipe.scheme.default.granularity is Granularity.channel:
         return {}
     return {
-        tensor: 6 / (CLEARANCE * channels.extremes[tensor][1] + 1e-30)
+        tensor: 6 / (TUNING.relu6_clearance * channels.extremes[tensor][1] + 1e-30)
         for tensor, op in recipe.model.main.producer.items()
         if op.activation is Activation.RELU6 and tensor in channels.extremes
     }
@@ -105,7 +97,7 @@ def _noises(groups: ScaleGroups, channels: Channels, mode: Mode) -> list[_Noise]
         if power.shape[0] * power.shape[2] != len(sizes[source]):
             continue
         # Twice the root of a sum over the taps stands in for the range of a row.
-        inputs = 4 * np.square(sizes[source] / SPREAD) * 4.0**-mode.weights.bits
+        inputs = 4 * np.square(sizes[source] / TUNING.channel_spread) * 4.0**-mode.weights.bits
         taps = op.weights.size / power.size
         if source in groups.ids and not (by_channel and len(power) > 1):
             columns = (gain[result].reshape(len(power), 1, -1) @ power).reshape(1, -1)
@@ -121,12 +113,12 @@ def _factors(noises: list[_Noise], ceilings: Array) -> Array:
     """Each round moves every factor towards where its own derivative is zero."""
     factors = np.ones(len(ceilings))
     ids = np.concatenate([noise.ids for noise in noises])
-    for _ in range(_ROUNDS):
+    for _ in range(TUNING.equalize_rounds):
         pulls = np.concatenate(
             [_pulls(n, factors[n.ids] ** n.power)[:: n.power] for n in noises], 1
         )
         up, down = (np.bincount(ids, pull, len(factors)) + 1e-300 for pull in pulls)
-        factors *= np.clip((up / down) ** (1 / (NORM + 2)), 0.5, 2)
+        factors *= np.clip((up / down) ** (1 / (TUNING.range_norm + 2)), 0.5, 2)
         np.minimum(factors, ceilings, out=factors)
         factors[FIXED] = 1
     return factors
@@ -136,9 +128,9 @@ def _pulls(noise: _Noise, factors: Array) -> Array:
     """By channel, how fast the noise falls and how fast it rises as the factor grows."""
     sides = noise.sides * factors
     peaks = sides.max(1, keepdims=True) + 1e-300
-    powers = (sides / peaks) ** NORM
+    powers = (sides / peaks) ** TUNING.range_norm
     sums = powers.sum(1, keepdims=True) + 1e-300
-    norms = peaks * sums ** (1 / NORM)
+    norms = peaks * sums ** (1 / TUNING.range_norm)
     span, gain = norms.sum(), noise.gains / np.square(factors)
     return np.array([span * span * gain, span * gain.sum() * (norms * powers / sums).sum(0)])
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pipeline.analysis.weights import sole_users
+from pipeline.config.tuning import TUNING
 from pipeline.graph import Granularity, Graph, Operator, Range, Tensor, constant
 from pipeline.graph.builder import Builder
 from pipeline.graph.match import Matcher, matches, require
@@ -22,8 +23,6 @@ from pipeline.rewrite.base import rewritten
 from stages.refine.channels import Channels
 from stages.refine.scaling import rescaled
 
-# A gate is worth its operator where the median channel uses less than this share of the range.
-CROWDED = 0.4
 # Below these inputs the gates are shut.
 _SHUT = {"HARD_SWISH": -3.0, "LOGISTIC": -8.0}
 
@@ -84,7 +83,8 @@ def wanting_gates(recipe: Recipe, channels: Channels) -> list[Operator]:
         uneven = _excitation(match, op) if excites else _gated_result(match, op, own)
         require(all(tensor in channels.usual for tensor in (uneven, *op.operands)))
         sizes = channels.sides(uneven).sum(0)
-        require(np.quantile(sizes, 0.1 if excites else 0.5) < CROWDED * sizes.max())
+        typical = np.quantile(sizes, TUNING.excite_quantile if excites else 0.5)
+        require(typical < TUNING.crowded_share * sizes.max())
         return op
 
     return list(matches(recipe.model.main, crowded))

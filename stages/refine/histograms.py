@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pipeline.config.tuning import TUNING
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Model, Range
@@ -13,15 +14,7 @@ from pipeline.plan.groups import Group
 from pipeline.util.progress import track
 from pipeline.util.workers import each
 
-# Four to a step of an 8-bit grid.
-BINS = 1024
-# Of a larger tensor, each sample adds an even spread of this many elements.
-_MOST_ELEMENTS = 2**15
-# More samples hardly move a range, and each costs a run of the model.
-_MOST_SAMPLES = 96
 _LEVELS = 255
-# A squared error overrates one sample in many, so records that are still to come count this much.
-_UNSEEN = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,7 +30,7 @@ class Histogram:
     @property
     def centres(self) -> Array:
         low, high = self.span
-        return low + (np.arange(BINS) + 0.5) * (high - low) / BINS
+        return low + (np.arange(TUNING.bins) + 0.5) * (high - low) / TUNING.bins
 
     def clipping(self, side: int, limits: Array, *, unseen: bool = True) -> Array:
         """The mean squared error from clipping one side (0 is the low one) at each limit."""
@@ -67,7 +60,7 @@ class Histogram:
         """Leaves out 100 - `percent` of the elements on each side."""
         out, (low, high) = 1 - percent / 100, self.span
         below, above = (
-            (np.cumsum(x) <= out).sum() / BINS for x in (self.shares, self.shares[::-1])
+            (np.cumsum(x) <= out).sum() / TUNING.bins for x in (self.shares, self.shares[::-1])
         )
         return min(low + below * (high - low), 0), max(high - above * (high - low), 0)
 
@@ -97,7 +90,7 @@ def histograms(model: Model, samples: Samples, groups: Sequence[Group]) -> list[
     """One for each group, over the span of its grid. Values outside count at the ends."""
     if not groups:
         return []
-    samples = samples.spread(_MOST_SAMPLES)
+    samples = samples.spread(TUNING.histogram_samples)
     watched = [group.entries(model.main) for group in groups]
     spans = [group.grid.span for group in groups]
     outputs = tuple(tensor for tensors in watched for tensor in tensors)
@@ -106,32 +99,33 @@ def histograms(model: Model, samples: Samples, groups: Sequence[Group]) -> list[
     def count(index: int) -> tuple[Array, Array]:
         """By group, the bins; and the two peaks, the elements and how many were counted."""
         values = iter(session.run(samples[index]))
-        counts, facts = np.empty((len(groups), BINS), np.int32), np.empty((len(groups), 4))
+        counts, facts = np.empty((len(groups), TUNING.bins), np.int32), np.empty((len(groups), 4))
         for row, (tensors, (low, high)) in enumerate(zip(watched, spans, strict=True)):
             whole = [next(values).reshape(-1) for _ in tensors]
             some = np.concatenate([_spread(x, index) for x in whole])
             np.fmin(np.fmax(some, low, out=some), high, out=some)
             bins = np.append(some, np.float32(0)) - low
-            bins = (bins * ((BINS - 0.01) / (high - low))).astype(np.intp)
-            counts[row] = np.bincount(bins, minlength=BINS)
+            bins = (bins * ((TUNING.bins - 0.01) / (high - low))).astype(np.intp)
+            counts[row] = np.bincount(bins, minlength=TUNING.bins)
             counts[row, bins[-1]] -= len(bins) - np.count_nonzero(some)
             facts[row] = -some.min(initial=0), some.max(initial=0), sum(map(len, whole)), len(bins)
         return counts, facts
 
-    total, rows = np.zeros((len(groups), BINS)), []
+    total, rows = np.zeros((len(groups), TUNING.bins)), []
     for counts, facts in track(each(count, range(len(samples))), "histograms", len(samples)):
         total += counts / facts[:, 3:] / len(samples)
         rows.append(facts)
     # The samples' largest peaks tell how far the next record will lie beyond them.
-    peaks = np.sort(np.array(rows)[..., :2], axis=0)[-max(len(rows) // 8, 2) :]
+    top = max(len(rows) // TUNING.samples_per_peak, 2)
+    peaks = np.sort(np.array(rows)[..., :2], axis=0)[-top:]
     overshoots = (peaks - peaks[0]).sum(0) / max(len(peaks) - 1, 1)
-    rarities = _UNSEEN / np.maximum(np.array(rows)[..., 2].sum(0), 1)
+    rarities = TUNING.unseen_weight / np.maximum(np.array(rows)[..., 2].sum(0), 1)
     return list(map(Histogram, spans, total, overshoots, rarities))
 
 
 def _spread(values: Array, index: int) -> Array:
     """The stride shares no factor with the tensor's sizes, so every channel has its turn."""
-    stride = -(-len(values) // _MOST_ELEMENTS) or 1
+    stride = -(-len(values) // TUNING.histogram_elements) or 1
     while math.gcd(stride, len(values) or 1) > 1:
         stride += 1
     return values[index % stride :: stride]

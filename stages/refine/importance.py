@@ -8,10 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pipeline.config.tuning import TUNING
 from pipeline.graph import Array, Graph, Operator, Tensor
-
-# A gate saturates, so noise in it counts for less than noise in what it scales.
-_GATE = 0.1
 
 
 def squares(op: Operator, channels: int) -> Array:
@@ -50,7 +48,7 @@ def _passed(op: Operator, source: Tensor, gain: Array, sizes: Mapping[Tensor, Ar
         if power.shape[0] * power.shape[2] == len(size):
             passed = (gain.reshape(len(power), 1, -1) @ power).reshape(-1)
     elif op.code == "MUL" and len(gain) == len(size):
-        share = _GATE if source.size < result.size else 1
+        share = TUNING.gate_gain if source.size < result.size else 1
         return gain * (share * np.square(sizes[result] / (size + 1e-30)))
     elif op.code == "PAD" and op.operands[1].is_constant:
         return gain[op.operands[1].values[-1, 0] :][: len(size)]

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.analysis.proxy_outputs import final_softmax
+from pipeline.config.tuning import TUNING
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array
@@ -16,9 +17,6 @@ from pipeline.plan.recipe import Recipe
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
 from pipeline.util.workers import each
-
-# At a gap of 6 a class has under an 8-bit step of probability; the rest is for new samples.
-GAP = 9
 
 
 def with_logit_ranges(run: Run, samples: Samples, recipe: Recipe) -> Recipe:
@@ -48,9 +46,9 @@ def with_logit_ranges(run: Run, samples: Samples, recipe: Recipe) -> Recipe:
     ):
         low, high = recipe.ranges.observed[tensor]
         # Many classes that are clipped from below add up.
-        below = GAP + np.log(max(tensor.shape[-1] / 8, 1))
+        below = TUNING.logit_gap + np.log(max(tensor.shape[-1] / 8, 1))
         low = max(low, float(bands[:, 0].min() - below / beta))
-        high = min(high, float(bands[:, 1].max() + GAP / beta))
+        high = min(high, float(bands[:, 1].max() + TUNING.logit_gap / beta))
         # The ends cross where no sample comes near a tie.
         clipped[tensor] = min(low, high), max(low, high)
     return replace(recipe, ranges=replace(recipe.ranges, clipped=clipped))

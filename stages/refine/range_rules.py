@@ -7,6 +7,7 @@ import numpy as np
 
 from pipeline.analysis.proxy_outputs import behind_proxies
 from pipeline.config import RangeRule, RefineConfig
+from pipeline.config.tuning import TUNING
 from pipeline.formats.samples import Samples
 from pipeline.graph import Model, Range
 from pipeline.plan.groups import Group, groups_of
@@ -15,9 +16,6 @@ from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
 from stages.refine.clipping import by_output
 from stages.refine.histograms import Histogram, histograms
-
-# A tensor whose values span this many times what its consumers can tell apart holds a mask.
-_MASK_RATIO = 20
 
 
 def with_ranges(run: Run, samples: Samples, config: RefineConfig, recipe: Recipe) -> Recipe:
@@ -39,7 +37,8 @@ def _free_groups(recipe: Recipe) -> list[Group]:
     ranges, left_out = recipe.ranges, behind_proxies(recipe.model.main)
     left_out.update(ranges.unbounded)
     for tensor, (low, high) in recipe.clamped(recipe.scheme.default.activations).spans.items():
-        if ranges.observed[tensor][1] - ranges.observed[tensor][0] > _MASK_RATIO * (high - low):
+        least, most = ranges.observed[tensor]
+        if most - least > TUNING.mask_ratio * (high - low):
             left_out.add(tensor)
     return [
         group

@@ -8,6 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from pipeline.analysis.liveness import divisible
 from pipeline.config import RangeRule, RefineConfig
+from pipeline.config.tuning import TUNING
 from pipeline.errors import UserError, some
 from pipeline.formats.samples import Data, Samples
 from pipeline.graph import Granularity
@@ -24,9 +25,6 @@ from stages.refine.equalize import with_even_channels
 from stages.refine.logits import with_logit_ranges
 from stages.refine.range_rules import with_ranges
 from stages.refine.widening import with_wide_outputs, with_wide_variances
-
-# Fewer samples say too little of each channel's range, and of the tails.
-FEWEST_SAMPLES = 8
 
 
 @dataclass
@@ -69,7 +67,7 @@ class Refine(RefineConfig, Stage):
     def _activations(
         self, run: Run, acceptance: Acceptance, recipe: Recipe, samples: Samples
     ) -> Recipe:
-        if len(samples) < FEWEST_SAMPLES:
+        if len(samples) < TUNING.min_range_samples:
             return recipe
         default = recipe.scheme.default
         if self.equalize:

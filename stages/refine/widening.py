@@ -8,13 +8,11 @@ In a variance: squaring doubles the bits that a range needs, so nearly every squ
 
 from dataclasses import replace
 
+from pipeline.config.tuning import TUNING
 from pipeline.graph import FLOAT, DType, Graph, Operator, Tensor
 from pipeline.plan.ranges import HEADROOM
 from pipeline.plan.recipe import Recipe
 
-# The wide operators together may make this share of the activations, so the model stays 8-bit
-# in its memory traffic.
-MOST_SHARE = 0.12
 _TAILS = ("SOFTMAX", "LOGISTIC", "CONCATENATION")
 _AFTER_SQUARES = ("MEAN", "SUM", "ADD", "RSQRT", "SQRT")
 
@@ -68,8 +66,8 @@ def _beyond_16_bits(recipe: Recipe, square: Operator, reduction: Operator) -> bo
     )
     terms = square.outputs[0].size / reduction.outputs[0].size if reduction.code == "SUM" else 1
     # A row of zeros, such as padding, says nothing of the small variances that matter.
-    small = max(sums[0], sums[1] / 1000) / terms
-    return HEADROOM * squares[1] / DType.int16.limits[1] > 4 * small
+    small = max(sums[0], sums[1] / TUNING.variance_span) / terms
+    return HEADROOM * squares[1] / DType.int16.limits[1] > TUNING.float_square_step * small
 
 
 def _widened(recipe: Recipe, operators: list[Operator], *, floats: bool) -> Recipe:
@@ -81,6 +79,6 @@ def _widened(recipe: Recipe, operators: list[Operator], *, floats: bool) -> Reci
     added = {op.layer: wide for op in operators if floats or recipe.resolve(op, wide) != FLOAT}
     layers = {**recipe.widened, **added}
     elements = sum(t.size for t, op in graph.producer.items() if op.layer in layers)
-    if not added or elements > MOST_SHARE * sum(tensor.size for tensor in graph.producer):
+    if not added or elements > TUNING.max_wide_elements * sum(t.size for t in graph.producer):
         return recipe
     return replace(recipe, widened=layers)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.config import Side
+from pipeline.config.tuning import TUNING
 from pipeline.engine.layer_errors import layer_errors
 from pipeline.engine.probe import work_of
 from pipeline.errors import UserError
@@ -19,11 +20,6 @@ from pipeline.targets import Target
 from stages.solve.goal import ErrorRatio, Goal
 from stages.solve.search import Search
 from stages.solve.solver import Solver
-
-# The side is a coarse choice, which a few samples settle.
-SIDE_SAMPLES = 16
-# A model whose trial takes less work than this gets one more; see Probe.work.
-_SECOND_LOOK_WORK = 2e10
 
 
 def depths(graph: Graph) -> tuple[dict[Operator, int], int]:
@@ -114,8 +110,8 @@ class Bisection(Solver):
             low, high = (low, cut) if fewer == front else (cut, high)
         # The error need not fall with each further layer, so a failed cut may hide a better one.
         failed = [cut for cut, layers in tried.items() if layers is None]
-        cheap = work_of(model.operators, len(search.calibration.scorer.samples)) < _SECOND_LOOK_WORK
-        if failed and cheap and not widest:
+        work = work_of(model.operators, len(search.calibration.scorer.samples))
+        if failed and work < TUNING.extra_cut_work and not widest:
             cut = min(failed) - 1 if front else max(failed) + 1
             if 0 < cut < deepest and cut not in tried:
                 attempt(cut)
@@ -138,7 +134,7 @@ class Bisection(Solver):
     def errors_by_name(self, search: Search) -> dict[str, float]:
         def measure() -> Arrays:
             quantized = search.build(search.uniform(search.narrow))
-            samples = search.calibration.scorer.samples.spread(SIDE_SAMPLES)
+            samples = search.calibration.scorer.samples.spread(TUNING.side_samples)
             found = layer_errors(search.recipe.model, quantized, samples)
             return {
                 "names": np.array([error.tensor.name for error in found], str),

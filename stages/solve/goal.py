@@ -9,14 +9,13 @@ import numpy as np
 
 from pipeline.config import SolverConfig
 from pipeline.config.stages import BUDGET_KEYS, ERROR_KEYS
+from pipeline.config.tuning import TUNING
 from pipeline.engine.score import Score
 from pipeline.errors import UserError
 from pipeline.graph import Array
 from pipeline.plan.solution import ErrorLimit
 
 DEFAULT_SQNR_DB = 20.0
-# In standard errors. A choice must also pass on the many more calibration samples.
-MARGIN = 0.5
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Goal(ABC):
     def margin(self, score: Score, baselines: "Baselines", seen: Score) -> Array:
         """By condition, a share of the mean's standard error. `seen` is the calibration score."""
         excess = self.excess(score, baselines)
-        margin: Array = MARGIN * excess.std(0) / np.sqrt(max(len(excess) - 1, 1))
+        margin: Array = TUNING.goal_margin * excess.std(0) / np.sqrt(max(len(excess) - 1, 1))
         return margin
 
     def largest_margin(self, baselines: "Baselines") -> Array:

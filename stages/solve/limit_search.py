@@ -3,21 +3,15 @@
 from dataclasses import dataclass
 from itertools import islice, product
 
+from pipeline.config.tuning import TUNING
 from pipeline.engine.probe import work_of
 from pipeline.graph import Array
 from pipeline.plan.recipe import Layers
 from stages.solve.linear import value_of
-from stages.solve.noise_limits import LAST_STEP, NoiseLimits
+from stages.solve.noise_limits import NoiseLimits
 from stages.solve.search import Search
 
-# The rungs that every search measures: they span the front, and bracket the goal.
-_LANDMARKS = (0, 6, 14, 26, 44, 72, LAST_STEP)
-# Cheaper choices are tried this many rungs down, within this work (see Probe.work) and number.
-_REACH, _WORK, _MOST_TRIALS = 14, 6e11, 64
-# Each look at the held-back samples makes them a little less unseen, so a search that has them
-# tries less. A choice that fails on the calibration samples takes no look. A handful of trials
-# rarely finds anything, so a model that can afford no more has none.
-_MOST_LOOKS, _FEWEST_TRIALS, _WORK_WITH_HELD_BACK = 12, 6, 6e10
+_SURVEYED = (*TUNING.survey_steps, TUNING.last_step)
 
 
 @dataclass
@@ -30,7 +24,7 @@ class LimitSearch:
     def cheapest(self, step: int) -> Array:
         """One beyond the budget stands for the top one, which is the best within it."""
         found = self.limits.cheapest(step)
-        return self.cheapest(LAST_STEP) if found is None else found
+        return self.cheapest(TUNING.last_step) if found is None else found
 
     def layers(self, step: int) -> Layers:
         return self.limits.program.layers(self.cheapest(step))
@@ -41,7 +35,7 @@ class LimitSearch:
             self.search.step(layers)
 
     def survey(self) -> None:
-        for step in _LANDMARKS:
+        for step in _SURVEYED:
             self.measure(self.layers(step))
 
     def passes(self, layers: Layers, *, deployed: bool = False) -> bool:
@@ -54,10 +48,10 @@ class LimitSearch:
         return min(fitting, key=lambda layers: self.search.calibration.score(layers).mae)
 
     def loosest_passing(self) -> Layers | None:
-        high = next((x for x in _LANDMARKS if self.passes(self.layers(x))), None)
+        high = next((x for x in _SURVEYED if self.passes(self.layers(x))), None)
         if high is None:
             return None
-        low = max((step for step in _LANDMARKS if step < high), default=high)
+        low = max((step for step in _SURVEYED if step < high), default=high)
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (low, middle) if self.passes(self.layers(middle)) else (middle, high)
@@ -65,9 +59,9 @@ class LimitSearch:
         # LiteRT's 16-bit kernels are slow, so only the candidates from here on run on them.
         stride = 1
         while not self.passes(found, deployed=True):
-            if high == LAST_STEP and found == self.layers(LAST_STEP):
+            if high == TUNING.last_step and found == self.layers(TUNING.last_step):
                 return None
-            high, stride = min(high + stride, LAST_STEP), 2 * stride
+            high, stride = min(high + stride, TUNING.last_step), 2 * stride
             found = self.layers(high)
         return found
 
@@ -75,20 +69,22 @@ class LimitSearch:
         """Looks under a passing rung: errors can cancel, which the program's sum cannot know."""
         search, limits, program = self.search, self.limits, self.limits.program
         work = work_of(search.recipe.model.operators, len(search.calibration.scorer.samples))
-        trials, looks = min(int(_WORK // work), _MOST_TRIALS), _MOST_TRIALS
+        trials, looks = min(int(TUNING.trial_work // work), TUNING.max_trials), TUNING.max_trials
         if search.data.validation:
-            trials = min(trials, int(_WORK_WITH_HELD_BACK // work))
-            looks = _MOST_LOOKS if trials >= _FEWEST_TRIALS else 0
+            trials = min(trials, int(TUNING.held_back_work // work))
+            looks = TUNING.max_looks if trials >= TUNING.min_trials else 0
         best, least = self.cheapest(high), value_of(program.cost, limits.coarsest)
-        steps = range(max(high - _REACH, 1), high)[:: 1 if trials > _REACH else -1]
-        for variant, step in islice(product(range(_MOST_TRIALS), steps), 2 * trials):
+        steps = range(max(high - TUNING.cheaper_steps, 1), high)[
+            :: 1 if trials > TUNING.cheaper_steps else -1
+        ]
+        for variant, step in islice(product(range(TUNING.max_trials), steps), 2 * trials):
             if not trials or not looks:
                 break
             other = limits.cheapest(step, variant)
             if other is None or (layers := program.layers(other)) in self.tried:
                 continue
             extra, best_extra = (value_of(program.cost, x) - least for x in (other, best))
-            if extra < 0.95 * best_extra:
+            if extra < TUNING.cheaper_share * best_extra:
                 best = other if self.passes(layers) else best
                 trials -= 1
                 looks -= search.shortfall(search.calibration, layers) <= 0

@@ -5,18 +5,15 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from pipeline.config.tuning import TUNING
 from pipeline.graph import Array
 
 Linear = dict[int, float]
 """Coefficients by variable. Variable 0 is the constant 1."""
 ONE: Linear = {0: 1.0}
 
-# A program with more binary variables stops within a gap of the optimum, which is far inside the
-# error of the measurements, or at a number of nodes. A time limit would not give the same result
-# twice.
-_EXACT_UP_TO = 40
 _EXACT = {"mip_rel_gap": 0.0}
-_NEAR = {"mip_rel_gap": 0.03, "mip_max_nodes": 50}
+_NEAR = {"mip_rel_gap": TUNING.mip_gap, "mip_max_nodes": TUNING.mip_nodes}
 
 
 def combined(terms: Iterable[tuple[float, Linear]]) -> Linear:
@@ -76,7 +73,7 @@ class System:
         import highspy
 
         count, highs = len(self.binary), highspy.Highs()  # type: ignore[no-untyped-call]
-        options = _EXACT if sum(self.binary) <= _EXACT_UP_TO else _NEAR
+        options = _EXACT if sum(self.binary) <= TUNING.exact_variables else _NEAR
         for name, setting in {"output_flag": False, "threads": 1, **options}.items():
             highs.setOptionValue(name, setting)
         costs, weights = np.zeros(count), _scaled({i: x for i, x in objective.items() if i})

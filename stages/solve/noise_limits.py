@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pipeline.config.tuning import TUNING
 from pipeline.graph import Array, Mode
 from pipeline.run.cache import Arrays
 from stages.solve.costs import Costs
@@ -12,11 +13,6 @@ from stages.solve.linear import Linear, combined, value_of
 from stages.solve.noise_terms import NoiseTerm
 from stages.solve.program import Program
 from stages.solve.search import Search
-
-# Each 8 steps halve the noise that can be avoided. The last step avoids all that it can.
-STEPS_PER_HALVING, LAST_STEP = 8, 160
-_BUDGET_TRIES = 6
-_VARIATION = 0.6
 
 
 class NoiseLimits:
@@ -65,13 +61,13 @@ class NoiseLimits:
         """The program only estimates sizes. Where the model comes out larger, ask for less."""
         search, program = self.search, self.program
         limits = search.budget.limits
-        if step == 0 or (step == LAST_STEP and not limits):
+        if step == 0 or (step == TUNING.last_step and not limits):
             return self.coarsest if step == 0 else self.finest
         rows, room = self.budget_rows, dict(limits)
         if "max_bytes" in limits:
             least = search.spent(program.layers(self.coarsest))["max_bytes"]
             room["max_bytes"] += value_of(rows["max_bytes"][0], self.coarsest) - least
-        for attempt in range(_BUDGET_TRIES):
+        for attempt in range(TUNING.budget_tries):
             bounds = [(row, room[key]) for key in limits for row in rows[key]]
             found = self._solve(step, variant, bounds)
             if found is None:
@@ -81,22 +77,23 @@ class NoiseLimits:
             if not over:
                 return found
             for key, excess in over.items():
-                room[key] = max(value_of(row, found) for row in rows[key]) - excess * 1.5**attempt
-        return self.coarsest if step == LAST_STEP else None
+                cut = excess * TUNING.budget_backoff**attempt
+                room[key] = max(value_of(row, found) for row in rows[key]) - cut
+        return self.coarsest if step == TUNING.last_step else None
 
     def _solve(self, step: int, variant: int, bounds: list[tuple[Linear, float]]) -> Array | None:
         program = self.program
         most = self.noise(self.coarsest) + 1e-30
-        if step == LAST_STEP:
+        if step == TUNING.last_step:
             # Among choices that are as exact, the cheaper one.
             thrift = 1e-4 / (value_of(program.cost, self.finest) + 1)
             terms = [(1 / most, row) for row in self.rows]
             return program.solve(combined([*terms, (thrift, program.cost)]), bounds)
-        share = 0.5 ** (step / STEPS_PER_HALVING)
+        share = 0.5 ** (step / TUNING.steps_per_halving)
         least = [value_of(row, self.finest) for row in self.rows]
         limits = [low + share * (most - low) for low in least]
         cost = program.cost
         if variant:
             random = np.random.default_rng([step, variant])
-            cost = {i: x * random.lognormal(0, _VARIATION) for i, x in cost.items()}
+            cost = {i: x * random.lognormal(0, TUNING.cost_variation) for i, x in cost.items()}
         return program.solve(cost, [*zip(self.rows, limits, strict=True), *bounds])

@@ -11,6 +11,7 @@ import numpy as np
 
 from pipeline.analysis.parts import output_parts
 from pipeline.analysis.proxy_outputs import behind_proxies, with_proxy_outputs
+from pipeline.config.tuning import TUNING
 from pipeline.engine.probe import Change, Probe
 from pipeline.formats.samples import Samples
 from pipeline.graph import FLOAT, Array, DType, Grid, Mode, Model, Operator, Tensor
@@ -23,13 +24,8 @@ from pipeline.plan.recipe import Recipe
 from pipeline.run.cache import Arrays
 from stages.solve.search import Search
 
-# What the probes may take; see Probe.work. Past twice that, neighbours are measured together.
-WORK = 3e11
-_FEWEST_SAMPLES = 3
 # Eight more bits, less the one that goes to headroom.
 _WIDE_NOISE = 4.0**-7
-# The layers of branches and loops are measured in at most this many runs of the whole model.
-_MOST_INNER_RUNS = 16
 
 
 @dataclass(frozen=True)
@@ -95,7 +91,7 @@ def _inner_terms(search: Search) -> list[NoiseTerm]:
     model, evaluator = search.recipe.model, search.calibration
     inner = {op.layer for op in set(model.operators) - set(model.main.operators)}
     layers = [layer for layer in search.free if layer in inner]
-    size, terms = -(-len(layers) // _MOST_INNER_RUNS), []
+    size, terms = -(-len(layers) // TUNING.max_inner_runs), []
     # Half of the noise counts as that of the weights, which may keep 8 bits in a 16-bit mode.
     halves = [_spelled(_integer_modes(search.recipe, x)) for x in (8, search.finest.bits[0] // 2)]
     for start in range(0, len(layers), size or 1):
@@ -182,7 +178,7 @@ def _noises(search: Search, changes: list[Change], samples: Samples) -> Array:
         )
         score = search.calibration.narrow
         real = score.noise.sum(0) / (score.signal.sum(0) + 1e-30)
-        rest = np.maximum(real - found[direct].sum(0), real / 4)
+        rest = np.maximum(real - found[direct].sum(0), real * TUNING.min_proxy_share)
         found[~direct] *= rest / (found[~direct].sum(0) + 1e-300)
     return found
 
@@ -191,9 +187,10 @@ def _probed(model: Model, changes: list[Change], samples: Samples) -> Array:
     probe = Probe(model)
     if not changes:
         return np.zeros((0, len(probe.parts)))
-    size = int(probe.work(changes, _FEWEST_SAMPLES) // (4 * WORK)) + 1
+    size = int(probe.work(changes, TUNING.min_noise_samples) // TUNING.noise_batch_work) + 1
     batches = [changes[at : at + size] for at in range(0, len(changes), size)]
     joined = [reduce(or_, batch) for batch in batches]
-    probe.load(samples.spread(probe.affordable(joined, WORK, _FEWEST_SAMPLES)))
+    count = probe.affordable(joined, TUNING.noise_work, TUNING.min_noise_samples)
+    probe.load(samples.spread(count))
     sizes = np.array(list(map(len, batches)))
     return np.repeat(probe.noises(joined, "sensitivity") / sizes[:, None], sizes, axis=0)

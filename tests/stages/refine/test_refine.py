@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 
+from pipeline.config.tuning import TUNING
 from pipeline.errors import UserError
 from pipeline.graph import DType, Model, Tensor
 from pipeline.plan.groups import groups_of
 from pipeline.targets.litert import LiteRT
-from stages.refine import gate_budget, steps
+from stages.refine import steps
 from stages.refine.histograms import histograms
 from tests.pipeline.plan import test_control_flow as flow
 from tests.pipeline.plan import test_traps as traps
@@ -261,7 +262,7 @@ def test_gates_go_to_the_noisiest_places_within_their_budget(run, tmp_path, monk
         y = n.conv(x, 16, weights=n.normal(16, 1, 1, 4) * SIZES[:, None, None, None])
         y = n.add("HARD_SWISH", [y], y.shape, name=name)
         parts.append(n.conv(y, 4, weights=n.normal(4, 1, 1, 16, std=gain) / SIZES))
-    monkeypatch.setattr(gate_budget, "_LEAST_ROOM", 1500)
+    monkeypatch.setitem(vars(TUNING), "min_gate_bytes", 1500)
     model = run(*n.save(tmp_path, n.map("ADD", *parts)), *PLAIN).model
     assert tensor_named(model, "loud/gate") and codes(model).count("HARD_SWISH") == 1
 

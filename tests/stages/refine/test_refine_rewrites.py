@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pipeline.config.tuning import TUNING
 from pipeline.engine.session import Session
 from pipeline.graph import DType, Granularity, Tensor
 from pipeline.targets.circle import Circle
@@ -180,7 +181,7 @@ def assert_same(before, after, samples, label=""):
 
 @pytest.fixture(autouse=True)
 def every_gate(monkeypatch):
-    monkeypatch.setattr(gates, "CROWDED", 2)
+    monkeypatch.setitem(vars(TUNING), "crowded_share", 2)
 
 
 @pytest.mark.parametrize("target", [Circle(), LiteRT()], ids=lambda t: t.name)
