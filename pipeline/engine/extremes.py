@@ -29,12 +29,12 @@ def extremes(model: Model, samples: Samples) -> dict[Tensor, Array]:
     """A record for each time that each tensor was made. Branches never taken have none."""
     graph = model.main
     tensors = [tensor for tensor in graph.activations if tensor.is_float]
-    found: dict[Tensor, Array] = {}
+    by_tensor: dict[Tensor, Array] = {}
     stateful = is_stateful(model)
     if tensors and not stateful and not any(op.subgraphs for op in graph.operators):
-        found = _inside(model, tensors, samples)
-    if len(found) < len(tensors) or len(model.graphs) > len(model.entries):
-        runs = each(_Observer(model, skip=set(found)).sample, samples)
+        by_tensor = _inside(model, tensors, samples)
+    if len(by_tensor) < len(tensors) or len(model.graphs) > len(model.entries):
+        runs = each(_Observer(model, skip=set(by_tensor)).sample, samples)
         if stateful:
             # Users may reset the state before each sample, or carry it from one to the next.
             runs = chain(runs, map(_Observer(model, skip=set(), resume=True).sample, samples))
@@ -42,8 +42,8 @@ def extremes(model: Model, samples: Samples) -> dict[Tensor, Array]:
         for seen in track(runs, "calibrate", len(samples) * (1 + stateful)):
             for tensor, record in seen:
                 records[tensor].append(record)
-        found |= {tensor: np.stack(rows) for tensor, rows in records.items()}
-    return found
+        by_tensor |= {tensor: np.stack(rows) for tensor, rows in records.items()}
+    return by_tensor
 
 
 def _logits(graph: Graph) -> dict[Tensor, None]:
@@ -66,9 +66,9 @@ def _inside(model: Model, tensors: list[Tensor], samples: Samples) -> dict[Tenso
     def watch(made: Iterable[Tensor]) -> None:
         for tensor in made:
             if tensor.is_float:
-                source = tensor if tensor.shape else b.reshape(tensor, [-1])
-                axes = range(len(source.shape))
-                ends[tensor] = [b.reduce(c, source, axes) for c in ("REDUCE_MIN", "REDUCE_MAX")]
+                ranked = tensor if tensor.shape else b.reshape(tensor, [-1])
+                axes = range(len(ranked.shape))
+                ends[tensor] = [b.reduce(c, ranked, axes) for c in ("REDUCE_MIN", "REDUCE_MAX")]
             if tensor in logits:
                 rows[tensor] = b.reduce("REDUCE_MAX", tensor, [len(tensor.shape) - 1])
 
@@ -96,11 +96,11 @@ def _inside(model: Model, tensors: list[Tensor], samples: Samples) -> dict[Tenso
     records = np.zeros((len(tensors), len(samples), 5), np.float32)
     records[..., :2] = np.reshape(pairs, (len(samples), -1, 2)).swapaxes(0, 1)
     records[..., ROW_MAXIMUM] = np.nan
-    found = dict(zip(tensors, records, strict=True))
+    by_tensor = dict(zip(tensors, records, strict=True))
     for tensor, column in zip(rows, zip(*row_maxima, strict=True), strict=True):
-        found[tensor][:, ROW_MAXIMUM] = column
+        by_tensor[tensor][:, ROW_MAXIMUM] = column
     finite = np.abs(records[..., :2]).max((1, 2)) < FLT_MAX
-    return {tensor: found[tensor] for tensor, ok in zip(tensors, finite, strict=True) if ok}
+    return {tensor: by_tensor[tensor] for tensor, ok in zip(tensors, finite, strict=True) if ok}
 
 
 def record_of(values: Array, *, logits: bool = False) -> Array:

@@ -33,15 +33,15 @@ class LayerError:
 
 
 def _named(model: Model) -> dict[str, Tensor]:
-    """What the operators make, by unique name. A converted output names its source."""
+    """What the operators make, by unique name. A converted output stands for what was converted."""
     graph = model.main
     counts = Counter(tensor.name for tensor in graph.producer)
-    found = {}
+    named = {}
     for tensor, op in graph.producer.items():
         if counts[tensor.name] == 1 and (tensor.is_float or tensor.is_quantized):
             converted = op.has(Trait.CONVERTS) and op.operands[0] in graph.producer
-            found[tensor.name] = op.operands[0] if converted else tensor
-    return found
+            named[tensor.name] = op.operands[0] if converted else tensor
+    return named
 
 
 def matching_layers(model: Model, quantized: Model) -> list[tuple[Tensor, Tensor]]:
@@ -59,8 +59,8 @@ def layer_errors(model: Model, quantized: Model, samples: Samples) -> list[Layer
     if not pairs:
         return []
     sessions = [
-        Session.simulating(source, replace(source.main, outputs=outputs))
-        for source, outputs in zip((model, quantized), zip(*pairs, strict=True), strict=True)
+        Session.simulating(side, replace(side.main, outputs=outputs))
+        for side, outputs in zip((model, quantized), zip(*pairs, strict=True), strict=True)
     ]
 
     def compare(sample: Sequence[Array]) -> list[tuple[float, ...]]:

@@ -59,7 +59,7 @@ class Layerwise:
                 self.held[index] = {t: values[t] for t in kept}
             return reduce(index, values[tensor])
 
-        found = list(each(step, range(len(self.samples))))
+        reduced = list(each(step, range(len(self.samples))))
         if advance:
             self.cut, self.replays = stop, 0
-        return found
+        return reduced

@@ -8,14 +8,16 @@ import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import accumulate, pairwise
+from operator import or_
 
 import numpy as np
 
 from pipeline.analysis.liveness import Liveness, divisible
 from pipeline.analysis.parts import output_parts
 from pipeline.config.tuning import TUNING
-from pipeline.engine.score import aligned
+from pipeline.engine.score import aligned, squared_sums
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Graph, Grid, Model, Operator, Tensor
@@ -23,6 +25,7 @@ from pipeline.util.progress import track
 from pipeline.util.workers import each
 
 Values = dict[Tensor, Array]
+_ZERO = np.zeros(1)
 
 
 def _run_work(op: Operator) -> int:
@@ -39,7 +42,7 @@ def work_of(operators: Sequence[Operator], samples: int) -> int:
 class Change:
     rounding: Mapping[Tensor, Grid] = field(default_factory=dict)
     inputs: Mapping[Operator, Mapping[int, Tensor]] = field(default_factory=dict)
-    """Other constants for some operators."""
+    """These constants replace some operators' inputs, by position."""
 
     def __or__(self, other: "Change") -> "Change":
         return Change({**self.rounding, **other.rounding}, {**self.inputs, **other.inputs})
@@ -74,6 +77,12 @@ class Probe:
             total += TUNING.build_work * (self.cuts[last] - self.cuts[first])
         return total
 
+    def batched(self, changes: list[Change], work: float, count: int) -> tuple[list[Change], Array]:
+        """Join neighbouring changes until `work` is enough, and count the changes in each batch."""
+        size = int(self.work(changes, count) // work) + 1
+        batches = [changes[at : at + size] for at in range(0, len(changes), size)]
+        return [reduce(or_, batch) for batch in batches], np.array(list(map(len, batches)))
+
     def affordable(self, changes: Sequence[Change], work: float, fewest: int) -> int:
         """On how many samples the changes can be measured with this much work."""
         fixed = self.work(changes, 0)
@@ -90,12 +99,12 @@ class Probe:
             return _run(dict(zip(self.graph.inputs, sample, strict=True)), self._pieces)
 
         self._values = list(each(run, samples))
-        self._signal = np.sum([self._squares(values, values, 0) for values in self._values], 0)
+        self._signal = np.sum([self._squares(values, values)[0] for values in self._values], 0)
 
     def noises(self, changes: Sequence[Change], label: str) -> Array:
         """[change, part of the outputs]: the squared error over the squared float values."""
-        found = list(track(each(self._noise, changes), label, len(changes)))
-        noises: Array = np.reshape(found, (-1, len(self.parts))) / (self._signal + 1e-30)
+        errors = list(track(each(self._noise, changes), label, len(changes)))
+        noises: Array = np.reshape(errors, (-1, len(self.parts))) / (self._signal + 1e-30)
         return np.minimum(noises, 1e3)
 
     def _noise(self, change: Change) -> Array:
@@ -105,8 +114,8 @@ class Probe:
         for op, inputs in change.inputs.items():
             operators[self.positions[op] - start] = op.with_inputs(inputs)
         pieces = [self._piece(start, operators, change.rounding), *self._pieces[last:]]
-        total: Array = np.sum([self._squares(x, _run(dict(x), pieces), 1) for x in self._values], 0)
-        return total
+        errors = [self._squares(x, _run(dict(x), pieces))[1] for x in self._values]
+        return np.asarray(np.sum(errors, 0))
 
     def _span(self, change: Change) -> tuple[int, int]:
         """The first piece that a change touches, and the one after the last."""
@@ -124,13 +133,9 @@ class Probe:
         piece = self.live.piece(operators, start)
         return piece, Session.simulating(self.model, piece, grids)
 
-    def _squares(self, expected: Values, actual: Values, which: int) -> list[float]:
-        """By part, the sum of the squared float values (0) or errors (1)."""
-        outputs = [
-            aligned(expected[t], actual[t])[which] if t in expected else np.zeros(1)
-            for t in self.graph.outputs
-        ]
-        return [float(np.square(part.of(outputs[part.output])).sum()) for part in self.parts]
+    def _squares(self, expected: Values, actual: Values) -> list[list[float]]:
+        pairs = [aligned(expected.get(t, _ZERO), actual.get(t, _ZERO)) for t in self.graph.outputs]
+        return squared_sums(self.parts, pairs)
 
 
 def _run(values: Values, pieces: Sequence[tuple[Graph, Session]]) -> Values:

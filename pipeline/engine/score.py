@@ -50,8 +50,7 @@ class Score:
 
     @property
     def part_sqnr_db(self) -> list[float]:
-        found: list[float] = decibels(self.signal.sum(0), self.noise.sum(0)).tolist()
-        return found
+        return list(map(float, decibels(self.signal.sum(0), self.noise.sum(0))))
 
     @property
     def worst_sqnr_db(self) -> float:
@@ -100,11 +99,9 @@ class Scorer:
             sample = self.samples[index]
             expected, actual = self.expected(index, sample), session.run(sample)
             pairs = [aligned(*pair) for pair in zip(expected, actual, strict=True)]
-            pieces = [[part.of(x) for x in pairs[part.output]] for part in self.parts]
             return (
                 [np.abs(error).mean() if error.size else 0.0 for _, error in pairs],
-                [np.square(real).sum() for real, _ in pieces],
-                [np.square(error).sum() for _, error in pieces],
+                *squared_sums(self.parts, pairs),
                 self._hits(index, expected, actual),
                 [_details(*pair) for pair in pairs] if detailed else [],
             )
@@ -113,9 +110,9 @@ class Scorer:
         return Score(*(np.array(column, np.float64) for column in zip(*rows, strict=True)))
 
     def _hits(self, index: int, *pair: list[Array]) -> list[float]:
-        labels, outputs = self.samples.label(index), [found[0] for found in pair]
+        labels, outputs = self.samples.label(index), [side[0] for side in pair]
         if self.metric:
-            return [float(self.metric(found, labels)) for found in pair]
+            return [float(self.metric(side, labels)) for side in pair]
         classes = outputs[0].shape[-1] if outputs[0].ndim else 0
         if labels is None or labels.dtype.kind not in "iu" or classes < 2:
             return []
@@ -137,15 +134,15 @@ class Scorer:
             if len(own) > 1:
                 entry["parts"] = {self.parts[i].name: score.part_sqnr_db[i] for i in own}
             outputs.append(entry)
-        found = {
+        figures = {
             "mae": score.mae,
             "sqnr_db": float(np.mean([entry["sqnr_db"] for entry in outputs])),
             "worst_output_sqnr_db": score.worst_sqnr_db,
             "samples": len(self.samples),
         }
         if score.hits.size:
-            found["top1_float"], found["top1"] = score.hits.mean(0).tolist()
-        return {**found, "outputs": outputs}
+            figures["top1_float"], figures["top1"] = score.hits.mean(0).tolist()
+        return {**figures, "outputs": outputs}
 
 
 def aligned(expected: Array, actual: Array) -> tuple[Array, Array]:
@@ -165,6 +162,11 @@ def aligned(expected: Array, actual: Array) -> tuple[Array, Array]:
         error = np.nan_to_num(error, nan=FLT_MAX, posinf=FLT_MAX, neginf=FLT_MAX)
         real, error = np.where(finite, real, 0), np.where(finite, error, 0)
     return real, error
+
+
+def squared_sums(parts: list[Part], pairs: list[tuple[Array, Array]]) -> list[list[float]]:
+    """Sum the squared float values, then the squared errors, over each part of aligned outputs."""
+    return [[np.square(x.of(pairs[x.output][side])).sum() for x in parts] for side in (0, 1)]
 
 
 def _details(real: Array, error: Array) -> list[float]:

@@ -22,6 +22,14 @@ from pipeline.graph.builder import Builder
 _starting = threading.Lock()
 
 
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"LiteRT cannot run the model: {' '.join(str(error).split())}") from error
+
+
 class Session:
     """Takes and gives real values, whatever the types of the model's inputs and outputs."""
 
@@ -41,12 +49,9 @@ class Session:
         """Run any model, or one graph over its tensors, in float with rounding."""
         return Session(lower(model.calling(graph or model.main), rounding))
 
+    @_explained()
     def run(self, inputs: Sequence[Array], *, resume: bool = False) -> list[Array]:
-        """A stateful model starts afresh, or resumes from this thread's last run."""
-        with _explained():
-            return self._run(inputs, resume)
-
-    def _run(self, inputs: Sequence[Array], resume: bool) -> list[Array]:
+        """Run one sample. A stateful model starts afresh, or resumes this thread's last run."""
         local, shapes = self._local, [values.shape for values in inputs]
         # Only a new interpreter resets resource variables.
         if getattr(local, "shapes", None) != shapes or (self._has_variables and not resume):
@@ -60,13 +65,12 @@ class Session:
         if self._stateful and not resume:
             interpreter.reset_all_variables()
         interpreter.invoke()
-        found = {}
+        outputs = {}
         for index, tensor in zip(local.outputs, self._fetched, strict=True):
             values = np.asarray(interpreter.get_tensor(index))
-            found[tensor] = (
-                tensor.grid.real(values) if tensor.grid and tensor.is_quantized else values
-            )
-        return [t.values if t.is_constant else found[t] for t in self.graph.outputs]
+            grid = tensor.grid if tensor.is_quantized else None
+            outputs[tensor] = grid.real(values) if grid else values
+        return [t.values if t.is_constant else outputs[t] for t in self.graph.outputs]
 
     def _allocated(self, shapes: list[tuple[int, ...]]) -> Any:
         interpreter = _interpreter(self._delegate, model_content=self._content)
@@ -92,33 +96,17 @@ def _interpreter(delegate: bool, **model: object) -> Any:
     return Interpreter(**model, num_threads=1, experimental_op_resolver_type=resolver)
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, ValueError) as error:
-        raise UserError(f"LiteRT cannot run the model: {' '.join(str(error).split())}") from error
-
-
-@contextmanager
-def _without_stderr() -> Iterator[None]:
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), 2)
-            yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-
-
 @cache
 def _greet() -> None:
     """LiteRT announces its first XNNPACK delegate on standard error; let that be a silent one."""
     from ai_edge_litert.interpreter import Interpreter
 
-    b, source = Builder(), Tensor("", DType.float32, (1,))
-    made = b.map("ABS", source)
-    content = serialize(Model((Graph((source,), (made,), tuple(b.operators)),)))
-    with _without_stderr():
-        Interpreter(model_content=content).allocate_tensors()
+    b, x = Builder(), Tensor("", DType.float32, (1,))
+    made = b.map("ABS", x)
+    content = serialize(Model((Graph((x,), (made,), tuple(b.operators)),)))
+    with open(os.devnull, "w") as nowhere, open(os.dup(2), "w") as stderr:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            Interpreter(model_content=content).allocate_tensors()
+        finally:
+            os.dup2(stderr.fileno(), 2)

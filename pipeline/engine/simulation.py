@@ -55,9 +55,9 @@ class _Lowering:
         self.round(inputs, self.graph.inputs)
         for op in self.graph.operators:
             outputs = tuple(self.before_rounding(tensor) for tensor in op.outputs)
-            sources = tuple(t and self.floats.get(t, t) for t in op.inputs)
+            operands = tuple(t and self.floats.get(t, t) for t in op.inputs)
             version = _FIRST_VERSION.get(op.code, 1)
-            self.operator(replace(op, inputs=sources, outputs=outputs, version=version))
+            self.operator(replace(op, inputs=operands, outputs=outputs, version=version))
             self.round(outputs, op.outputs)
         outputs = tuple(self.floats.get(tensor, tensor) for tensor in self.graph.outputs)
         return Graph(inputs, outputs, tuple(self.b.operators))
@@ -66,12 +66,12 @@ class _Lowering:
         return tensor.like("") if tensor in self.grids else self.floats.get(tensor, tensor)
 
     def round(self, raw: tuple[Tensor, ...], tensors: tuple[Tensor, ...]) -> None:
-        for source, tensor in zip(raw, tensors, strict=True):
+        for unrounded, tensor in zip(raw, tensors, strict=True):
             if grid := self.grids.get(tensor):
                 scale, zero = float(grid.scale[0]), int(grid.zero_point[0])
                 low, high = grid.dtype.limits
                 low = zero + 1 if tensor in self.positive else low
-                steps = self.b.map("ROUND", self.b.map("MUL", source, 1 / scale))
+                steps = self.b.map("ROUND", self.b.map("MUL", unrounded, 1 / scale))
                 steps = self.b.map("MINIMUM", self.b.map("MAXIMUM", steps, low - zero), high - zero)
                 self.b.map("MUL", steps, scale, into=self.floats.get(tensor, tensor))
 

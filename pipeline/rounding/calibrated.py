@@ -40,7 +40,7 @@ class _Job:
     mode: Mode
     inputs: Array
     seen: Array
-    """The inputs as the quantized layer gets them."""
+    """The inputs as the quantized operator gets them."""
     rounds: bool
 
     @property

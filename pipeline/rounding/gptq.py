@@ -7,6 +7,7 @@ column to the first leaves each a choice of the nearest integer.
 """
 
 from functools import partial
+
 import numpy as np
 
 from pipeline.config.tuning import TUNING
@@ -67,9 +68,11 @@ def _round(steps: Array, factor: Array, low: Array, high: Array) -> tuple[Array,
         start = max(stop - TUNING.gptq_block, 0)
         wanted[:, start:stop] += pull[:, start:stop, stop:] @ moved[:, stop:]
         for k in range(stop - 1, start - 1, -1):
-            column, found = wanted[:, k], integers[:, k]
+            column, nearest = wanted[:, k], integers[:, k]
             column += (pull[:, k : k + 1, k + 1 : stop] @ moved[:, k + 1 : stop])[:, 0]
-            np.minimum(np.maximum(np.rint(column, out=found), low, out=found), high, out=found)
-            np.subtract(steps[:, k], found, out=moved[:, k])
+            np.minimum(
+                np.maximum(np.rint(column, out=nearest), low, out=nearest), high, out=nearest
+            )
+            np.subtract(steps[:, k], nearest, out=moved[:, k])
     wanted -= integers
     return integers, (np.square(pivots)[:, None] @ np.square(wanted, out=wanted))[:, 0]

@@ -41,10 +41,10 @@ class Patches:
         if key not in self._draws:
             self._draws[key] = self._draw(*key)
         pixels, outside = self._draws[key]
-        found = values.reshape(-1, self.channels).take(pixels, axis=0)
+        patches = values.reshape(-1, self.channels).take(pixels, axis=0)
         if outside is not None:
-            found[outside] = 0
-        return found
+            patches[outside] = 0
+        return patches
 
     def joined(self, pieces: list[Array]) -> Array:
         rows = np.concatenate(pieces)
@@ -80,10 +80,10 @@ class Patches:
             grown = size - op.operands[2].shape[1 + axis]
             count = op.outputs[0].shape[1 + axis] + grown * stride
             spot = np.arange(count)[:, None] + same * (max(full - count, 0) // 2) - taps
-            found = np.where(spot % stride == 0, spot // stride, -1)
+            indices = np.where(spot % stride == 0, spot // stride, -1)
         else:
             taps = taps * op.option(f"dilation{'HW'[axis]}Factor", 1)
             count = -(-(size if same else size - taps[-1]) // stride)
             padding = max((count - 1) * stride + taps[-1] + 1 - size, 0) // 2
-            found = np.arange(count)[:, None] * stride - padding + taps
-        return np.where((found >= 0) & (found < size), found, -1)
+            indices = np.arange(count)[:, None] * stride - padding + taps
+        return np.where((indices >= 0) & (indices < size), indices, -1)

@@ -1,7 +1,7 @@
 """Tries a step of the refinement on the held-back samples.
 
-Those are few, so a step is judged on the noise that it can change, without the other kind to
-blur the verdict, and on several draws of that noise where the model is small.
+Those are few, so a step is scored on the noise that it can change, without the other kind to
+blur the result, and on several draws of that noise where the model is small.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class Noise(Flag):
     weights = auto()
     both = activations | weights
     outputs = auto()
-    """That of what follows the last layers, measured after any final SOFTMAX."""
+    """This noise arises after the last weighted operators, and is measured after any SOFTMAX."""
 
 
 class Acceptance:
@@ -49,7 +49,7 @@ class Acceptance:
         name: str,
         noise: Noise,
         recipe: Recipe,
-        step: Callable[[Recipe], Recipe],
+        changed: Recipe,
         *,
         costly: bool = False,
         finish: Callable[[Recipe, str], Recipe] = lambda recipe, _: recipe,
@@ -59,7 +59,6 @@ class Acceptance:
         A `costly` step adds work at run time, or leaves less room for unusual samples.
         Both sides are measured as `finish` leaves them; it gets a name for each.
         """
-        changed = step(recipe)
         if changed is recipe:
             return recipe
         sides = {f"before {name}": recipe, f"after {name}": changed}

@@ -62,5 +62,5 @@ def measure_channels(model: Model, samples: Samples, tensors: Iterable[Tensor]) 
 def by_tensor(tensors: list[Tensor], joined: Array) -> Channels:
     starts = np.cumsum([tensor.shape[-1] for tensor in tensors])[:-1]
     pieces = zip(tensors, np.split(joined, starts, axis=2), strict=True)
-    finite = {tensor: found for tensor, found in pieces if np.abs(found).max() < 1e30}
-    return Channels(*({tensor: found[i] for tensor, found in finite.items()} for i in (0, 1)))
+    finite = {tensor: ends for tensor, ends in pieces if np.abs(ends).max() < 1e30}
+    return Channels(*({tensor: ends[i] for tensor, ends in finite.items()} for i in (0, 1)))

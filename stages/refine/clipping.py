@@ -28,8 +28,8 @@ def by_output(model: Model, groups: list[Group], samples: Samples) -> dict[Group
     probe.load(few)
     noises = dict(zip(probed, probe.noises(changes, "try rounding").mean(1), strict=True))
     minor = TUNING.minor_noise * float(np.mean([*noises.values()]))
-    found = {g: _roomy(model, g, minor / (n + 1e-300)) for g, n in noises.items() if n <= minor}
-    major = [group for group in groups if group not in found]
+    spans = {g: _roomy(model, g, minor / (n + 1e-300)) for g, n in noises.items() if n <= minor}
+    major = [group for group in groups if group not in spans]
     tried = [group for group in major if group in noises]
     trials = {
         (group, side): trial
@@ -44,8 +44,8 @@ def by_output(model: Model, groups: list[Group], samples: Samples) -> dict[Group
     for group, histogram in zip(major, histograms(model, samples, major), strict=True):
         harms = [gains.get((group, side), usual) for side in (0, 1)]
         sides = [TUNING.clipping_caution * (x + TUNING.clipping_prior * usual) for x in harms]
-        found[group] = _bounded(model, group, histogram.best(sides))
-    return found
+        spans[group] = _bounded(model, group, histogram.best(sides))
+    return spans
 
 
 def _roomy(model: Model, group: Group, price: float) -> Range:

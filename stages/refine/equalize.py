@@ -1,8 +1,8 @@
-"""Moves per-channel scale between layers, so that each channel uses more of its tensor's grid.
+"""Moves per-channel scale between operators, so that each channel uses more of its tensor's grid.
 
     CONV -> RELU -> CONV     =>     CONV * s -> RELU -> CONV / s
 
-Each tensor, and each layer's weights, adds noise: its squared range times the summed gains of its
+Each tensor, weights included, adds noise: its squared range times the summed gains of its
 channels. Growing a channel lowers its gain and may raise the range. The factors minimize the sum.
 """
 
@@ -20,8 +20,7 @@ from pipeline.plan.recipe import Recipe
 from pipeline.rewrite.base import rewritten
 from pipeline.run.context import Run
 from stages.refine.channels import Channels, by_tensor, measure_channels, with_channels
-from stages.refine.gate_budget import affordable_gates
-from stages.refine.gates import wanting_gates, with_gates
+from stages.refine.gates import affordable_gates, wanting_gates, with_gates
 from stages.refine.importance import gains, squares
 from stages.refine.scale_groups import FIXED, ScaleGroups
 from stages.refine.scaling import holding, rescaled
@@ -43,10 +42,10 @@ def with_even_channels(run: Run, samples: Samples, recipe: Recipe, *, gates: boo
     if not tensors:
         return recipe
     measure = partial(measure_channels, recipe.model, samples, tensors)
-    channels = by_tensor(tensors, run.memo(lambda: {"found": measure()}, "channels")["found"])
+    channels = by_tensor(tensors, run.memo(lambda: {"ends": measure()}, "channels")["ends"])
     if wanting := wanting_gates(recipe, channels) if gates else []:
         choose = partial(affordable_gates, recipe, wanting, samples)
-        chosen = run.memo(lambda: {"found": choose()}, "gates")["found"]
+        chosen = run.memo(lambda: {"chosen": choose()}, "gates")["chosen"]
         recipe, channels = with_gates(recipe, channels, list(compress(wanting, chosen)))
     return equalize(recipe, channels)
 
@@ -68,8 +67,8 @@ def equalize(recipe: Recipe, channels: Channels) -> Recipe:
 def _rooms(recipe: Recipe, channels: Channels) -> dict[Tensor, Array]:
     """How far the channels of each fused RELU6 can grow while it acts as a RELU.
 
-    That holds only for inputs like the samples. So it is kept for weights with one scale for the
-    layer, which lose whole channels without it.
+    That holds only for inputs like the samples. So it is kept for weights with a single scale,
+    which lose whole channels without it.
     """
     if recipe.scheme.default.granularity is Granularity.channel:
         return {}
@@ -82,7 +81,7 @@ def _rooms(recipe: Recipe, channels: Channels) -> dict[Tensor, Array]:
 
 def _noises(groups: ScaleGroups, channels: Channels, mode: Mode) -> list[_Noise]:
     sides = {tensor: channels.sides(tensor) for tensor in channels.extremes}
-    sizes = {tensor: found.sum(0) for tensor, found in sides.items()}
+    sizes = {tensor: reach.sum(0) for tensor, reach in sides.items()}
     gain = gains(groups.graph, sizes)
     steps = 4.0**-mode.activations.bits
     noises = [_Noise(ids, sides[t], gain[t] * steps) for t, ids in groups.ids.items()]
@@ -90,18 +89,18 @@ def _noises(groups: ScaleGroups, channels: Channels, mode: Mode) -> list[_Noise]
     for op in groups.absorbing:
         if not op.layout:
             continue
-        source, result = op.data_input, op.outputs[0]
-        if source not in sizes or result not in sizes:
+        operand, result = op.data_input, op.outputs[0]
+        if operand not in sizes or result not in sizes:
             continue
-        power = squares(op, len(sizes[source]))
-        if power.shape[0] * power.shape[2] != len(sizes[source]):
+        power = squares(op, len(sizes[operand]))
+        if power.shape[0] * power.shape[2] != len(sizes[operand]):
             continue
         # Twice the root of a sum over the taps stands in for the range of a row.
-        inputs = 4 * np.square(sizes[source] / TUNING.channel_spread) * 4.0**-mode.weights.bits
+        inputs = 4 * np.square(sizes[operand] / TUNING.channel_spread) * 4.0**-mode.weights.bits
         taps = op.weights.size / power.size
-        if source in groups.ids and not (by_channel and len(power) > 1):
+        if operand in groups.ids and not (by_channel and len(power) > 1):
             columns = (gain[result].reshape(len(power), 1, -1) @ power).reshape(1, -1)
-            noises.append(_Noise(groups.ids[source], np.sqrt(columns), inputs * taps**0.5 * 4, -1))
+            noises.append(_Noise(groups.ids[operand], np.sqrt(columns), inputs * taps**0.5 * 4, -1))
         if result in groups.ids and not by_channel:
             rows = np.sqrt(power.max(2)).reshape(1, -1)
             seen = np.repeat(inputs.reshape(len(power), -1).sum(1), power.shape[1])
@@ -138,8 +137,7 @@ def _pulls(noise: _Noise, factors: Array) -> Array:
 def _absorbed(op: Operator, scales: dict[Tensor, Array]) -> Operator:
     result = scales.get(op.outputs[0])
     if op.layout:
-        source = scales.get(op.data_input)
-        return op if source is None and result is None else rescaled(op, source, result)
+        return rescaled(op, scales.get(op.data_input), result)
     if result is None:
         return op
     index = int(op.operands[1].is_constant)

@@ -12,9 +12,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from pipeline.analysis.proxy_outputs import with_proxy_outputs
 from pipeline.analysis.weights import sole_users
 from pipeline.config.tuning import TUNING
-from pipeline.graph import Granularity, Graph, Operator, Range, Tensor, constant
+from pipeline.engine.probe import Change, Probe
+from pipeline.formats.samples import Samples
+from pipeline.graph import Array, Granularity, Graph, Operator, Range, Tensor, constant
+from pipeline.graph.arithmetic import activation_grid
 from pipeline.graph.builder import Builder
 from pipeline.graph.match import Matcher, matches, require
 from pipeline.graph.operator import Activation
@@ -23,6 +27,8 @@ from pipeline.rewrite.base import rewritten
 from stages.refine.channels import Channels
 from stages.refine.scaling import rescaled
 
+# A channel has two scales, two zero points and a bias; an operator has names and tables.
+_CHANNEL_BYTES, _OPERATOR_BYTES = 28, 600
 # Below these inputs the gates are shut.
 _SHUT = {"HARD_SWISH": -3.0, "LOGISTIC": -8.0}
 
@@ -37,12 +43,12 @@ class _Gates:
     changes: dict[Operator, list[Operator]] = field(default_factory=dict)
 
     def hard_swish(self, op: Operator) -> None:
-        source, b = op.operands[0], Builder(op.layer)
-        gate = _depthwise(b, source, 6, 3, Activation.RELU6)
-        b.map("MUL", source, gate, into=op.outputs[0])
-        maker = self.graph.producer[source]
+        x, b = op.operands[0], Builder(op.layer)
+        gate = _depthwise(b, x, 6, 3, Activation.RELU6)
+        b.map("MUL", x, gate, into=op.outputs[0])
+        maker = self.graph.producer[x]
         self.changes[op] = b.operators
-        self.changes[maker] = [rescaled(maker, None, np.full(source.shape[-1], 1 / 6))]
+        self.changes[maker] = [rescaled(maker, None, np.full(x.shape[-1], 1 / 6))]
         self.shut(op, 1 / 6)
         self.spans[gate] = 0.0, 6.0
 
@@ -56,20 +62,20 @@ class _Gates:
         for table in (self.channels.extremes, self.channels.usual):
             table[copy] = table[factors]
 
-    def before(self, op: Operator, source: Tensor) -> Tensor:
+    def before(self, op: Operator, x: Tensor) -> Tensor:
         """Put a depthwise operator that changes nothing before an input."""
         b = Builder(op.layer)
-        copy = _depthwise(b, source, 1, 0, Activation.NONE)
-        self.changes[op] = [*b.operators, op.rewired({source: copy})]
-        self.spans[copy] = self.spans[source]
+        copy = _depthwise(b, x, 1, 0, Activation.NONE)
+        self.changes[op] = [*b.operators, op.rewired({x: copy})]
+        self.spans[copy] = self.spans[x]
         return copy
 
     def shut(self, op: Operator, factor: float) -> None:
         """The gate's input needs no range below where it shuts, and is scaled by `factor`."""
-        source, extremes, usual = op.operands[0], self.channels.extremes, self.channels.usual
-        extremes[source] = np.maximum(extremes[source], _SHUT[op.code]) * factor
-        usual[source] = np.minimum(usual[source] * factor, np.abs(extremes[source]))
-        self.spans[source] = float(extremes[source].min()), float(extremes[source].max())
+        x, extremes, usual = op.operands[0], self.channels.extremes, self.channels.usual
+        extremes[x] = np.maximum(extremes[x], _SHUT[op.code]) * factor
+        usual[x] = np.minimum(usual[x] * factor, np.abs(extremes[x]))
+        self.spans[x] = float(extremes[x].min()), float(extremes[x].max())
 
 
 def wanting_gates(recipe: Recipe, channels: Channels) -> list[Operator]:
@@ -121,9 +127,42 @@ def _excitation(match: Matcher, op: Operator) -> Tensor:
     return small
 
 
-def _depthwise(b: Builder, source: Tensor, factor: float, offset: float, act: Activation) -> Tensor:
-    name, channels = f"{b.layer}/gate", source.shape[-1]
+def _depthwise(b: Builder, x: Tensor, factor: float, offset: float, act: Activation) -> Tensor:
+    name, channels = f"{b.layer}/gate", x.shape[-1]
     weights = constant("gate_weights", np.full((1, 1, 1, channels), factor))
-    inputs = source, weights, constant("gate_bias", np.full(channels, offset))
+    inputs = x, weights, constant("gate_bias", np.full(channels, offset))
     fields = {"strideH": 1, "strideW": 1, "depthMultiplier": 1, "fusedActivationFunction": int(act)}
-    return b.add("DEPTHWISE_CONV_2D", inputs, source.like(name), "DepthwiseConv2DOptions", **fields)
+    return b.add("DEPTHWISE_CONV_2D", inputs, x.like(name), "DepthwiseConv2DOptions", **fields)
+
+
+def _overhead(op: Operator) -> int:
+    return _OPERATOR_BYTES + _CHANNEL_BYTES * op.outputs[0].shape[-1]
+
+
+def affordable_gates(recipe: Recipe, operators: list[Operator], samples: Samples) -> Array:
+    """Whether each of the operators gets its gate."""
+    bits = recipe.scheme.default.weights.bits
+    weighted = (op for op in recipe.model.operators if op.layout)
+    size = sum(op.weights.size * bits / 8 + _overhead(op) for op in weighted)
+    room = max(TUNING.gate_growth * size, TUNING.min_gate_bytes)
+    prices = np.array(list(map(_overhead, operators)))
+    chosen = np.full(len(operators), prices.sum() <= room)
+    if not chosen.all():
+        for index in np.argsort(-_noises(recipe, operators, samples) / prices, kind="stable"):
+            chosen[index] = prices[index] <= room
+            room -= prices[index] * chosen[index]
+    return chosen
+
+
+def _noises(recipe: Recipe, operators: list[Operator], samples: Samples) -> Array:
+    """From rounding the large tensors around each operator; in a big graph, several at once."""
+    graph, dtype = recipe.model.main, recipe.scheme.default.activations
+    spans, changes = recipe.clamped(dtype).spans, []
+    for op in operators:
+        last = graph.consumers[op.outputs[0]][0] if op.code == "LOGISTIC" else op
+        tensors = max(op.operands, key=lambda tensor: tensor.size), last.outputs[0]
+        changes.append(Change({t: activation_grid(spans[t], dtype) for t in tensors}))
+    probe = Probe(with_proxy_outputs(recipe.model))
+    trials, sizes = probe.batched(changes, TUNING.gate_work, TUNING.gate_samples)
+    probe.load(samples.spread(TUNING.gate_samples))
+    return np.repeat(probe.noises(trials, "try gates").mean(1), sizes)

@@ -14,7 +14,8 @@ from pipeline.plan.groups import Group
 from pipeline.util.progress import track
 from pipeline.util.workers import each
 
-_LEVELS = 255
+# An 8-bit grid has this many steps.
+_STEPS = 255
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Histogram:
 
     def rounding(self, width: float) -> float:
         """The mean squared error from rounding onto a range of this width."""
-        return float(self.shares.sum()) * (width / _LEVELS) ** 2 / 12
+        return float(self.shares.sum()) * (width / _STEPS) ** 2 / 12
 
     def best(self, gains: Sequence[float]) -> Range:
         """The range with the least error, if clipping each side counts `gains` times as much."""
@@ -70,18 +71,14 @@ class Histogram:
         return min(candidates, key=self._divergence)
 
     def _divergence(self, span: Range) -> float:
-        centres = self.centres
-        inside = (centres >= span[0]) & (centres <= span[1])
-        kept = self.shares[inside]
-        if len(kept) < _LEVELS or not kept.any():
+        below, above = self.centres < span[0], self.centres > span[1]
+        kept = self.shares[~(below | above)]
+        if len(kept) < _STEPS or not kept.any():
             return np.inf
         clipped = kept.copy()
-        clipped[[0, -1]] += (
-            self.shares[centres < span[0]].sum(),
-            self.shares[centres > span[1]].sum(),
-        )
-        level, used = np.arange(len(kept)) * _LEVELS // len(kept), clipped > 0
-        rounded = (np.bincount(level, kept) / np.maximum(np.bincount(level, used), 1))[level]
+        clipped[[0, -1]] += self.shares[below].sum(), self.shares[above].sum()
+        step, used = np.arange(len(kept)) * _STEPS // len(kept), clipped > 0
+        rounded = (np.bincount(step, kept) / np.maximum(np.bincount(step, used), 1))[step]
         p, q = (x[used] / x[used].sum() for x in (clipped, rounded))
         return float(p @ np.log(p / np.maximum(q, 1e-12)))
 
@@ -115,7 +112,7 @@ def histograms(model: Model, samples: Samples, groups: Sequence[Group]) -> list[
     for counts, facts in track(each(count, range(len(samples))), "histograms", len(samples)):
         total += counts / facts[:, 3:] / len(samples)
         rows.append(facts)
-    # The samples' largest peaks tell how far the next record will lie beyond them.
+    # The samples' largest peaks tell how far a new peak will lie beyond them.
     top = max(len(rows) // TUNING.samples_per_peak, 2)
     peaks = np.sort(np.array(rows)[..., :2], axis=0)[-top:]
     overshoots = (peaks - peaks[0]).sum(0) / max(len(peaks) - 1, 1)

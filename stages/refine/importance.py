@@ -1,7 +1,7 @@
 """A rough figure for how much noise in each channel disturbs the outputs, without a gradient.
 
 Gains go backwards through the squares of the weights. They are only compared among neighbouring
-tensors, so each layer passes on as much relative noise as it was given.
+tensors, so each operator passes on as much relative noise as it was given.
 """
 
 from collections.abc import Mapping
@@ -16,31 +16,31 @@ def squares(op: Operator, channels: int) -> Array:
     """A layer's squared weights, summed over the taps: [group, output, input]."""
     values = op.operands[1].values
     rows = values.reshape(len(values), -1, values.shape[-1])
-    found: Array = np.einsum("oti,oti->oi", rows, rows)
+    summed: Array = np.einsum("oti,oti->oi", rows, rows)
     if op.code == "DEPTHWISE_CONV_2D":
-        return found.reshape(channels, -1, 1)
-    return found.reshape(max(channels // values.shape[-1], 1), -1, values.shape[-1])
+        return summed.reshape(channels, -1, 1)
+    return summed.reshape(max(channels // values.shape[-1], 1), -1, values.shape[-1])
 
 
 def gains(graph: Graph, sizes: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
     """For the tensors with a size for each channel, the output noise from a unit of noise there."""
-    found: dict[Tensor, Array] = {}
+    by_tensor: dict[Tensor, Array] = {}
     for op in reversed(graph.operators):
         for result in op.outputs:
-            if result in sizes and (result not in found or result in graph.outputs):
+            if result in sizes and (result not in by_tensor or result in graph.outputs):
                 even = 1 / (np.square(sizes[result]).sum() + 1e-30)
-                found[result] = found.get(result, 0) + np.full(len(sizes[result]), even)
-        if not op.outputs or op.outputs[0] not in found:
+                by_tensor[result] = by_tensor.get(result, 0) + np.full(len(sizes[result]), even)
+        if not op.outputs or op.outputs[0] not in by_tensor:
             continue
-        for source in dict.fromkeys(op.operands):
-            if source in sizes:
-                passed = _passed(op, source, found[op.outputs[0]], sizes)
-                found[source] = found.get(source, 0) + passed
-    return found
+        for operand in dict.fromkeys(op.operands):
+            if operand in sizes:
+                passed = _passed(op, operand, by_tensor[op.outputs[0]], sizes)
+                by_tensor[operand] = by_tensor.get(operand, 0) + passed
+    return by_tensor
 
 
-def _passed(op: Operator, source: Tensor, gain: Array, sizes: Mapping[Tensor, Array]) -> Array:
-    result, size = op.outputs[0], sizes[source]
+def _passed(op: Operator, operand: Tensor, gain: Array, sizes: Mapping[Tensor, Array]) -> Array:
+    result, size = op.outputs[0], sizes[operand]
     total = float(gain @ np.square(sizes[result]))
     passed = np.ones(len(size))
     if op.layout and op.operands[1].is_constant:
@@ -48,11 +48,11 @@ def _passed(op: Operator, source: Tensor, gain: Array, sizes: Mapping[Tensor, Ar
         if power.shape[0] * power.shape[2] == len(size):
             passed = (gain.reshape(len(power), 1, -1) @ power).reshape(-1)
     elif op.code == "MUL" and len(gain) == len(size):
-        share = TUNING.gate_gain if source.size < result.size else 1
+        share = TUNING.gate_gain if operand.size < result.size else 1
         return gain * (share * np.square(sizes[result] / (size + 1e-30)))
     elif op.code == "PAD" and op.operands[1].is_constant:
         return gain[op.operands[1].values[-1, 0] :][: len(size)]
     elif len(gain) == len(size):
         pooled = op.code in ("MEAN", "AVERAGE_POOL_2D")  # Part of the noise averages out.
-        return gain * (result.size / source.size) ** 0.5 if pooled else gain
+        return gain * (result.size / operand.size) ** 0.5 if pooled else gain
     return passed * (total / (passed @ np.square(size) + 1e-300))

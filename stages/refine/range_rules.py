@@ -5,15 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.analysis.proxy_outputs import behind_proxies
+from pipeline.analysis.proxy_outputs import behind_proxies, final_softmax
 from pipeline.config import RangeRule, RefineConfig
 from pipeline.config.tuning import TUNING
+from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
-from pipeline.graph import Model, Range
+from pipeline.graph import Array, Model, Range
 from pipeline.plan.groups import Group, groups_of
 from pipeline.plan.recipe import Recipe
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
+from pipeline.util.workers import each
 from stages.refine.clipping import by_output
 from stages.refine.histograms import Histogram, histograms
 
@@ -24,8 +26,8 @@ def with_ranges(run: Run, samples: Samples, config: RefineConfig, recipe: Recipe
         return recipe
 
     def choose() -> Arrays:
-        found = _spans(recipe.model, groups, samples, config)
-        return {"spans": np.array([found[group] for group in groups])}
+        spans = _spans(recipe.model, groups, samples, config)
+        return {"spans": np.array([spans[group] for group in groups])}
 
     pairs = zip(groups, run.memo(choose, "ranges")["spans"].tolist(), strict=True)
     clipped = {tensor: (low, high) for group, (low, high) in pairs for tensor in group.tensors}
@@ -52,10 +54,49 @@ def _spans(
 ) -> dict[Group, Range]:
     if config.ranges is RangeRule.output:
         return by_output(model, groups, samples)
-    kernels: dict[RangeRule, Callable[[Histogram], Range]] = {
+    rules: dict[RangeRule, Callable[[Histogram], Range]] = {
         RangeRule.percentile: lambda histogram: histogram.percentile(config.percentile),
         RangeRule.mse: lambda histogram: histogram.best((1, 1)),
         RangeRule.kl: Histogram.least_divergent,
     }
-    found = map(kernels[config.ranges], histograms(model, samples, groups))
-    return dict(zip(groups, found, strict=True))
+    spans = map(rules[config.ranges], histograms(model, samples, groups))
+    return dict(zip(groups, spans, strict=True))
+
+
+def with_logit_ranges(run: Run, samples: Samples, recipe: Recipe) -> Recipe:
+    """Clip the input of a final SOFTMAX to the band in which two classes can compete.
+
+    That band runs from some way under the lowest winner to some way over the highest runner-up. A
+    winner that is clipped above it still wins by as much as the output can show.
+    """
+    graph, default = recipe.model.main, recipe.scheme.default
+    betas = {
+        op.operands[0]: op.option("beta", 0)
+        for op in (final_softmax(graph, output) for output in graph.outputs)
+        if op and graph.sole_consumer(op.operands[0]) and op.operands[0].shape[-1] > 1
+        if op.operands[0].size and (op.operands[0].shape_signature or (1,))[-1] > 0
+        if op.option("beta", 0) > 0 and op.operands[0] not in recipe.ranges.unbounded
+    }
+    if not betas or default.activations.bits > 8:
+        return recipe
+
+    def measure() -> Arrays:
+        session = Session.simulating(recipe.model, replace(graph, outputs=tuple(betas)))
+
+        def band(sample: list[Array]) -> list[tuple[float, float]]:
+            tops = [np.partition(logits, -2)[..., -2:] for logits in session.run(sample)]
+            return [(top[..., 1].min(), top[..., 0].max()) for top in tops]
+
+        return {"bands": np.array(list(each(band, samples))).swapaxes(0, 1)}
+
+    clipped = dict(recipe.ranges.clipped)
+    measured = run.memo(measure, "logits")["bands"]
+    for (tensor, beta), bands in zip(betas.items(), measured, strict=True):
+        low, high = recipe.ranges.observed[tensor]
+        # Many classes that are clipped from below add up.
+        below = TUNING.logit_gap + np.log(max(tensor.shape[-1] / 8, 1))
+        low = max(low, float(bands[:, 0].min() - below / beta))
+        high = min(high, float(bands[:, 1].max() + TUNING.logit_gap / beta))
+        # The ends cross where no sample comes near a tie.
+        clipped[tensor] = min(low, high), max(low, high)
+    return replace(recipe, ranges=replace(recipe.ranges, clipped=clipped))

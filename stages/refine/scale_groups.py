@@ -1,6 +1,6 @@
-"""Follows each channel from the layers that make it to the layers that read it.
+"""Follows each channel from the operators that make it to the operators that read it.
 
-A wire is a set of channels, in any number of tensors, that can only be scaled together. It runs
+A group is a set of channels, in any number of tensors, that can only be scaled together. It runs
 through operators that commute with a positive factor, and any other operator fixes it.
 """
 
@@ -19,12 +19,12 @@ _LINEAR = (Activation.NONE, Activation.RELU)
 
 class ScaleGroups:
     def __init__(self, model: Model, measured: set[Tensor], rooms: Mapping[Tensor, Array]) -> None:
-        """`rooms` lets wires run through some fused RELU6s: each channel's largest factor."""
+        """`rooms` lets groups run through some fused RELU6s: each channel's largest factor."""
         self.rooms = rooms
         self.graph, self.measured, self.own = model.main, measured, sole_users(model)
         self.parents = [FIXED]
         self.ids: dict[Tensor, Array] = {}
-        """The wire of each channel. A tensor that is not here is fixed."""
+        """The group of each channel. A tensor that is not here is fixed."""
         self.absorbing: list[Operator] = []
         """The operators whose constants take up the factors."""
         self.quotients: dict[Tensor, tuple[Tensor, Tensor]] = {}
@@ -32,30 +32,30 @@ class ScaleGroups:
         for op in self.graph.operators:
             self.follow(op)
         self.fix(*self.graph.outputs)
-        roots = np.array([self.root(wire) for wire in range(len(self.parents))])
-        found = {tensor: roots[ids] for tensor, ids in self.ids.items()}
-        self.ids = {tensor: ids for tensor, ids in found.items() if ids.any()}
+        roots = np.array([self.root(group) for group in range(len(self.parents))])
+        merged = {tensor: roots[ids] for tensor, ids in self.ids.items()}
+        self.ids = {tensor: ids for tensor, ids in merged.items() if ids.any()}
 
     def spread(self, factors: Array) -> dict[Tensor, Array]:
-        """From a factor for each wire, that of each channel in the tensors that change."""
-        found = {tensor: factors[ids] for tensor, ids in self.ids.items()}
+        """From a factor for each group, that of each channel in the tensors that change."""
+        scales = {tensor: factors[ids] for tensor, ids in self.ids.items()}
         for tensor, pair in self.quotients.items():
             product, operand = (factors[self.of(t)] for t in pair)
-            found[tensor] = product / operand
-        return found
+            scales[tensor] = product / operand
+        return scales
 
     def ceilings(self) -> Array:
-        """The largest factor of each wire."""
-        found = np.full(len(self.parents), np.inf)
+        """The largest factor of each group."""
+        largest = np.full(len(self.parents), np.inf)
         for tensor, room in self.rooms.items():
-            np.minimum.at(found, self.of(tensor), room)
-        return found
+            np.minimum.at(largest, self.of(tensor), room)
+        return largest
 
-    def root(self, wire: int) -> int:
-        while self.parents[wire] != wire:
-            self.parents[wire] = self.parents[self.parents[wire]]
-            wire = self.parents[wire]
-        return wire
+    def root(self, group: int) -> int:
+        while self.parents[group] != group:
+            self.parents[group] = self.parents[self.parents[group]]
+            group = self.parents[group]
+        return group
 
     def fresh(self, count: int) -> Array:
         start = len(self.parents)
@@ -89,14 +89,14 @@ class ScaleGroups:
             self.fix(result)
 
     def through(self, op: Operator) -> Array | None:
-        """The wires of an operator's output, or None if it fixes those of its inputs."""
+        """The groups of an operator's output, or None if it fixes those of its inputs."""
         if not op.operands:
             return None
         first, channels = op.operands[0], op.outputs[0].shape[-1]
         if op in self.own:
-            source = op.data_input
-            if op.code == "FULLY_CONNECTED" and source.shape[-1:] != op.weights.shape[-1:]:
-                self.fix(source)
+            operand = op.data_input
+            if op.code == "FULLY_CONNECTED" and operand.shape[-1:] != op.weights.shape[-1:]:
+                self.fix(operand)
             self.absorbing.append(op)
             return self.fresh(channels)
         if op.code in ("ADD", "SUB", "MUL"):
@@ -132,7 +132,7 @@ class ScaleGroups:
             is_mask = not np.abs(other.values).max(initial=0) < MASK_FACTOR
             if other.shape[-1:] != (channels,) or is_mask:
                 return None
-            # A factor for each channel, such as a LayerNorm's, starts new wires.
+            # A factor for each channel, such as a LayerNorm's, starts new groups.
             self.absorbing.append(op)
             return self.fresh(channels) if op.code == "MUL" else self.of(whole[0])
         if op.code != "MUL":

@@ -1,4 +1,4 @@
-"""Multiplies the channels of a layer's input or output, by changing its constants."""
+"""Multiplies the channels of a weighted operator's input or output, by changing its constants."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ def holding(tensor: Tensor, values: Array) -> Tensor:
 
 
 def by_input_channel(op: Operator, entries: Array) -> Array:
-    """One entry for each input channel, shaped to broadcast against the layer's weights."""
+    """One entry for each input channel, shaped to broadcast against the weights."""
     shape = op.weights.shape
     if op.code == "DEPTHWISE_CONV_2D":
         return np.repeat(entries, shape[3] // len(entries))
@@ -27,6 +27,8 @@ def by_input_channel(op: Operator, entries: Array) -> Array:
 
 def rescaled(op: Operator, incoming: Array | None, outgoing: Array | None) -> Operator:
     """The operator that takes its input times `incoming`, and gives its output times `outgoing`."""
+    if incoming is None and outgoing is None:
+        return op
     values, bias = op.weights.values, op.bias
     if incoming is not None:
         values = values / by_input_channel(op, incoming.astype(np.float32))

@@ -22,8 +22,7 @@ from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 from stages.refine.acceptance import Acceptance, Noise
 from stages.refine.equalize import with_even_channels
-from stages.refine.logits import with_logit_ranges
-from stages.refine.range_rules import with_ranges
+from stages.refine.range_rules import with_logit_ranges, with_ranges
 from stages.refine.widening import with_wide_outputs, with_wide_variances
 
 
@@ -44,9 +43,9 @@ class Refine(RefineConfig, Stage):
         with threadpool_limits(1):  # How BLAS splits a sum among threads can change its last bits.
             acceptance = Acceptance(run, recipe, data.scoring)
             refined = self._operators(acceptance, recipe)
-            refined = self._activations(run, acceptance, refined, data.calibration)
-            refined = self._weights(run, acceptance, refined, data.calibration)
-            refined = acceptance.step("all", Noise.both, recipe, lambda _: refined)
+            refined = self._activations(acceptance, refined, data.calibration)
+            refined = self._weights(acceptance, refined, data.calibration)
+            refined = acceptance.step("all", Noise.both, recipe, refined)
         _report(run, acceptance, recipe, refined)
         pinned, samples = refined.pins.values(), data.calibration
         refined = with_calibrated_weights(run.memo, refined, samples, pinned)
@@ -60,62 +59,55 @@ class Refine(RefineConfig, Stage):
     def _operators(self, acceptance: Acceptance, recipe: Recipe) -> Recipe:
         if self.wide_tensors:
             step = partial(acceptance.step, costly=True)
-            recipe = step("wide_variances", Noise.activations, recipe, with_wide_variances)
-            recipe = step("wide_outputs", Noise.outputs, recipe, with_wide_outputs)
-        return acceptance.step("fuse", self._noise, recipe, _fused) if self.fuse else recipe
+            recipe = step("wide_variances", Noise.activations, recipe, with_wide_variances(recipe))
+            recipe = step("wide_outputs", Noise.outputs, recipe, with_wide_outputs(recipe))
+        return acceptance.step("fuse", self._noise, recipe, _fused(recipe)) if self.fuse else recipe
 
-    def _activations(
-        self, run: Run, acceptance: Acceptance, recipe: Recipe, samples: Samples
-    ) -> Recipe:
+    def _activations(self, acceptance: Acceptance, recipe: Recipe, samples: Samples) -> Recipe:
         if len(samples) < TUNING.min_range_samples:
             return recipe
-        default = recipe.scheme.default
+        run, default = acceptance.run, recipe.scheme.default
         if self.equalize:
-            recipe = self._equalized(run, acceptance, recipe, samples)
+            recipe = self._equalized(acceptance, recipe, samples)
         if self.ranges is not RangeRule.calibrated and default.activations.bits == 8:
-            step = partial(with_ranges, run, samples, self)
-            recipe = acceptance.step("ranges", self._noise, recipe, step)
+            clipped = with_ranges(run, samples, self, recipe)
+            recipe = acceptance.step("ranges", self._noise, recipe, clipped)
             if self.ranges is RangeRule.output:
-                step = partial(with_logit_ranges, run, samples)
-                recipe = acceptance.step("logit_ranges", Noise.outputs, recipe, step)
+                clipped = with_logit_ranges(run, samples, recipe)
+                recipe = acceptance.step("logit_ranges", Noise.outputs, recipe, clipped)
         return recipe
 
-    def _equalized(
-        self, run: Run, acceptance: Acceptance, recipe: Recipe, samples: Samples
-    ) -> Recipe:
-        step = partial(with_even_channels, run, samples, gates=self.gates)
+    def _equalized(self, acceptance: Acceptance, recipe: Recipe, samples: Samples) -> Recipe:
+        even = with_even_channels(acceptance.run, samples, recipe, gates=self.gates)
         if recipe.scheme.default.granularity is Granularity.channel:
-            return acceptance.step("equalize", self._noise, recipe, step, costly=True)
+            return acceptance.step("equalize", self._noise, recipe, even, costly=True)
 
-        # Where a layer has one scale, equalization changes how well its weights can be rounded.
+        # Where weights have one scale, equalization changes how well they can be rounded.
         def rounded(recipe: Recipe, label: str) -> Recipe:
             def memo(compute: Callable[[], Arrays], *parts: object) -> Arrays:
-                return run.memo(compute, label, *parts)
+                return acceptance.run.memo(compute, label, *parts)
 
             modes = [recipe.scheme.default] if _has_weights_to_round(recipe) else []
-            return with_calibrated_weights(
-                memo, replace(recipe, rounding=self._method), samples, modes
-            )
+            recipe = replace(recipe, rounding=self._method)
+            return with_calibrated_weights(memo, recipe, samples, modes)
 
-        return acceptance.step("equalize", Noise.both, recipe, step, costly=True, finish=rounded)
+        return acceptance.step("equalize", Noise.both, recipe, even, costly=True, finish=rounded)
 
     @property
     def _method(self) -> Rounding:
         return Rounding(self.rounding, self.bias_correction, self.seed)
 
-    def _weights(
-        self, run: Run, acceptance: Acceptance, recipe: Recipe, samples: Samples
-    ) -> Recipe:
+    def _weights(self, acceptance: Acceptance, recipe: Recipe, samples: Samples) -> Recipe:
         if not (self.rounding or self.bias_correction) or not _has_weights_to_round(recipe):
             return recipe
-        plain, mode, results = recipe, recipe.scheme.default, []
+        plain, mode, results = replace(recipe, rounding=self._method), recipe.scheme.default, []
         if mode.weights.bits <= 8:
-            results = calibrated(run.memo, replace(plain, rounding=self._method), samples, mode)
+            results = calibrated(acceptance.run.memo, plain, samples, mode)
         for name, compensate in (("bias_correction", False), ("rounding", True)):
             if getattr(self, name):
                 method = replace(self._method, compensate=compensate)
                 after = with_results(replace(plain, rounding=method), mode, results)
-                recipe = acceptance.step(name, Noise.weights, recipe, lambda _, x=after: x)  # type: ignore[misc]
+                recipe = acceptance.step(name, Noise.weights, recipe, after)
         return recipe
 
 

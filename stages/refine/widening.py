@@ -1,35 +1,38 @@
 """Runs a few elementwise operators in 16 bits, where 8 bits lose most for the least work.
 
-After the last layers: at 8 bits a probability under 1/512 becomes 0, which is most of the error on
+After the last weights: at 8 bits a probability under 1/512 becomes 0, which is most of the error on
 confident samples, and a CONCATENATION forces the coarsest grid on all its parts.
 
 In a variance: squaring doubles the bits that a range needs, so nearly every square becomes 0.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 from pipeline.config.tuning import TUNING
 from pipeline.graph import FLOAT, DType, Graph, Operator, Tensor
+from pipeline.graph.match import Matcher, Mismatch, matches, require
 from pipeline.plan.ranges import HEADROOM
 from pipeline.plan.recipe import Recipe
 
 _TAILS = ("SOFTMAX", "LOGISTIC", "CONCATENATION")
+_SQUARES = ("SQUARE", "SQUARED_DIFFERENCE")
 _AFTER_SQUARES = ("MEAN", "SUM", "ADD", "RSQRT", "SQRT")
 
 
 def after_the_last_macs(graph: Graph) -> set[Tensor]:
     """The activations from which no path leads to a multiply-accumulate."""
-    found = set(graph.activations)
+    late = set(graph.activations)
     for op in reversed(graph.operators):
-        if op.macs or not found.issuperset(op.outputs):
-            found.difference_update(op.operands)
-    return found
+        if op.macs or not late.issuperset(op.outputs):
+            late.difference_update(op.operands)
+    return late
 
 
 def with_wide_outputs(recipe: Recipe) -> Recipe:
     graph = recipe.model.main
-    borders = zip(graph.outputs, recipe.scheme.output_types, strict=True)
-    if any(tensor.is_float and dtype.bits == 8 for tensor, dtype in borders):
+    io_types = zip(graph.outputs, recipe.scheme.output_types, strict=True)
+    if any(tensor.is_float and dtype.bits == 8 for tensor, dtype in io_types):
         return recipe
     last, tails = after_the_last_macs(graph), []
     made: set[Tensor] = set()
@@ -40,22 +43,25 @@ def with_wide_outputs(recipe: Recipe) -> Recipe:
     return _widened(recipe, tails, floats=False)
 
 
+def _variance(match: Matcher, square: Operator) -> list[Operator]:
+    """Match a square, and then the operators that reduce it and take the root."""
+    require(square.code in _SQUARES or (square.code == "MUL" and len(set(square.operands)) == 1))
+    chain = [square]
+    with suppress(Mismatch):
+        while reader := match.sole_reader(chain[-1].outputs[0], *_AFTER_SQUARES):
+            require(reader.outputs[0].size < square.outputs[0].size)
+            chain.append(reader)
+    require(len(chain) > 1)
+    return chain
+
+
 def with_wide_variances(recipe: Recipe) -> Recipe:
-    graph, found = recipe.model.main, []
-    for op in graph.operators:
-        is_product = op.code == "MUL" and op.operands[0] is op.operands[1]
-        if is_product or op.code in ("SQUARE", "SQUARED_DIFFERENCE"):
-            chain = [op]
-            while (reader := graph.sole_consumer(chain[-1].outputs[0])) and (
-                reader.code in _AFTER_SQUARES and reader.outputs[0].size < op.outputs[0].size
-            ):
-                chain.append(reader)
-            found += [chain] if len(chain) > 1 else []
+    chains = list(matches(recipe.model.main, _variance))
     floats = recipe.scheme.allow_float and 32 in recipe.scheme.levels
-    wide = _widened(recipe, [op for chain in found for op in chain], floats=floats)
+    wide = _widened(recipe, [op for chain in chains for op in chain], floats=floats)
     if wide is recipe or not recipe.scheme.float_as_last_resort:
         return wide
-    lost = (op for chain in found if _beyond_16_bits(recipe, *chain[:2]) for op in chain[:2])
+    lost = (op for chain in chains if _beyond_16_bits(recipe, *chain[:2]) for op in chain[:2])
     return replace(wide, widened={**wide.widened, **{op.layer: FLOAT for op in lost}})
 
 

@@ -28,12 +28,12 @@ def depths(graph: Graph) -> tuple[dict[Operator, int], int]:
     As in ONE, a graph output is a node, and so is each output of an operator that has several.
     """
     tensors = dict.fromkeys(graph.inputs, 0)
-    found = {}
+    depth = {}
     for op in graph.operators:
         if reached := [tensors[tensor] for tensor in op.operands if tensor in tensors]:
-            found[op] = max(reached) + 1
-            tensors |= dict.fromkeys(op.outputs, found[op] + (len(op.outputs) > 1))
-    return found, max(tensors.get(tensor, 0) for tensor in graph.outputs) + 1
+            depth[op] = max(reached) + 1
+            tensors |= dict.fromkeys(op.outputs, depth[op] + (len(op.outputs) > 1))
+    return depth, max(tensors.get(tensor, 0) for tensor in graph.outputs) + 1
 
 
 @dataclass
@@ -67,15 +67,15 @@ class Bisection(Solver):
             if search.meets(narrow):
                 return narrow
             if search.meets(wide):
-                found = self.bisect(search, narrow, high, search.meets, widest=False)
-                found = wide if found is None else found
-                if not search.over_budget(found):
-                    return found
+                chosen = self.bisect(search, narrow, high, search.meets, widest=False)
+                chosen = wide if chosen is None else chosen
+                if not search.over_budget(chosen):
+                    return chosen
             elif not search.over_budget(wide):
                 return search.settle(wide)
-        found = self.bisect(search, narrow, high, lambda x: not search.over_budget(x), widest=True)
-        found = narrow if found is None else found
-        return search.settle(found) if search.goal else found
+        chosen = self.bisect(search, narrow, high, lambda x: not search.over_budget(x), widest=True)
+        chosen = narrow if chosen is None else chosen
+        return search.settle(chosen) if search.goal else chosen
 
     def bisect(
         self,
@@ -98,7 +98,7 @@ class Bisection(Solver):
 
         def attempt(cut: int) -> bool:
             side = {op.layer: wide for op, d in depth.items() if (d <= cut if front else d >= cut)}
-            layers = {name: p for name, p in narrow.items() if name not in side}
+            layers = {name: mode for name, mode in narrow.items() if name not in side}
             layers |= search.choice(side)
             search.step(layers)
             tried[cut] = layers if passes(layers) else None
@@ -127,18 +127,18 @@ class Bisection(Solver):
             return self.side is Side.front
         errors = self.visq or self.errors_by_name(search)
         halves = [0.0, 0.0]
-        for op, level in depth.items():
-            halves[level >= deepest / 2] += sum(errors.get(t.name, 0.0) for t in op.outputs)
+        for op, deep in depth.items():
+            halves[deep >= deepest / 2] += sum(errors.get(t.name, 0.0) for t in op.outputs)
         return halves[0] > halves[1]
 
     def errors_by_name(self, search: Search) -> dict[str, float]:
         def measure() -> Arrays:
             quantized = search.build(search.uniform(search.narrow))
             samples = search.calibration.scorer.samples.spread(TUNING.side_samples)
-            found = layer_errors(search.recipe.model, quantized, samples)
+            errors = layer_errors(search.recipe.model, quantized, samples)
             return {
-                "names": np.array([error.tensor.name for error in found], str),
-                "errors": np.array([error.tae.mean() for error in found]),
+                "names": np.array([error.tensor.name for error in errors], str),
+                "errors": np.array([error.tae.mean() for error in errors]),
             }
 
         kept = search.memo(measure, "layer totals")

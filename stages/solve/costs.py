@@ -13,9 +13,9 @@ from pipeline.formats.flatbuffer.schema import schema_of
 from pipeline.graph import Format, Mode, Operator, Tensor
 from pipeline.graph.mode import Level, level_named
 
-# Of one multiply-accumulate, by the width of the activations.
+# The unit of cost is one 8-bit multiply-accumulate. Wider activations cost this much.
 _MAC = {8: 1.0, 16: 4.0, 32: 8.0}
-# Of moving one byte of activations or weights.
+# Moving one byte of activations or weights costs this much.
 _BYTE = 1.0
 _BIAS_BITS = {8: 32, 16: 64, 32: 32}
 # For a level that a table leaves out: the level that stands in for it, and a factor.
@@ -28,7 +28,7 @@ def stored_size(op: Operator, mode: Mode) -> int:
     constants = [tensor.size for tensor in op.operands if tensor.is_constant and tensor.is_float]
     weights = op.operands[1].size if op.macs and op.operands[1].is_constant else 0
     rest = sum(constants) - weights
-    # The rest of a layer is its bias, which has the accumulator's width.
+    # Beside weights, the rest is the bias, which has the accumulator's width.
     width = _BIAS_BITS[mode.activations.bits] if weights else mode.activations.bits
     return (weights * mode.weights.bits + rest * width) // 8
 
@@ -71,11 +71,10 @@ class MeasuredCosts(Costs):
                 f"'CONV_2D: {{8: 1.0, 16: 3.5}}' ({type(error).__name__}: {error})."
             ) from error
         rows: dict[str, dict[Level, float]] = {}
+        codes = list({code: None for f in Format for code in schema_of(f).codes})
         for code, level, cost in entries:
-            if code not in (DEFAULT_ROW, *operator_codes()):
-                raise UserError(
-                    f"{path}: {code} is no operator type.{suggestion(code, operator_codes())}"
-                )
+            if code not in (DEFAULT_ROW, *codes):
+                raise UserError(f"{path}: {code} is no operator type.{suggestion(code, codes)}")
             if level not in (4, 8, 16, 32):
                 raise UserError(f"{path}: {code} has the level {level}. Use 4, 8, 16 or 32.")
             if not 0 <= cost < math.inf:
@@ -101,7 +100,3 @@ class MeasuredCosts(Costs):
 
     def conversion(self, tensor: Tensor) -> float:
         return tensor.size * self.look_up(CONVERSION_ROW, 16)
-
-
-def operator_codes() -> list[str]:
-    return list({code: None for f in Format for code in schema_of(f).codes})

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from pipeline.engine.score import Score
 from pipeline.errors import UserError
 from pipeline.graph import Array
 from pipeline.plan.solution import ErrorLimit
+
+if TYPE_CHECKING:
+    from stages.solve.search import Evaluator
 
 DEFAULT_SQNR_DB = 20.0
 
@@ -31,47 +34,30 @@ class Goal(ABC):
         return f"solver.{self.key}={self.value:g}"
 
     @abstractmethod
-    def excess(self, score: Score, baselines: "Baselines") -> Array:
+    def excess(self, score: Score, evaluator: "Evaluator") -> Array:
         """[sample, condition]: the goal is met where each condition's mean is at most 0."""
 
     @abstractmethod
-    def limit(self, baselines: "Baselines") -> ErrorLimit:
+    def limit(self, evaluator: "Evaluator") -> ErrorLimit:
         """The goal as a plain bound, to which the written model is held."""
 
     @abstractmethod
-    def reached(self, score: Score, baselines: "Baselines") -> float:
+    def reached(self, score: Score, evaluator: "Evaluator") -> float:
         """A round value of the key that the score meets."""
 
-    def met(self, score: Score, baselines: "Baselines", margin: Array | float = 0) -> bool:
-        return bool(np.all(self.excess(score, baselines).mean(0) + margin <= 0))
+    def met(self, score: Score, evaluator: "Evaluator", margin: Array | float = 0) -> bool:
+        return bool(np.all(self.excess(score, evaluator).mean(0) + margin <= 0))
 
-    def margin(self, score: Score, baselines: "Baselines", seen: Score) -> Array:
+    def margin(self, score: Score, evaluator: "Evaluator", seen: Score) -> Array:
         """By condition, a share of the mean's standard error. `seen` is the calibration score."""
-        excess = self.excess(score, baselines)
+        excess = self.excess(score, evaluator)
         margin: Array = TUNING.goal_margin * excess.std(0) / np.sqrt(max(len(excess) - 1, 1))
         return margin
 
-    def largest_margin(self, baselines: "Baselines") -> Array:
+    def largest_margin(self, evaluator: "Evaluator") -> Array:
         """Half of the room that the widest model leaves: widening cannot remove its spread."""
-        half: Array = np.maximum(-self.excess(baselines.widest, baselines).mean(0) / 2, 0)
+        half: Array = np.maximum(-self.excess(evaluator.widest, evaluator).mean(0) / 2, 0)
         return half
-
-
-class Baselines(ABC):
-    """The scores, on the same samples, with every free layer narrow and wide."""
-
-    @property
-    @abstractmethod
-    def narrow(self) -> Score: ...
-
-    @property
-    @abstractmethod
-    def wide(self) -> Score: ...
-
-    @property
-    @abstractmethod
-    def widest(self) -> Score:
-        """At the highest level, which may be float."""
 
 
 def _errors(score: Score) -> Array:
@@ -84,60 +70,60 @@ def _rounded_up(value: float) -> float:
 
 
 class MaxError(Goal):
-    def excess(self, score: Score, baselines: Baselines) -> Array:
+    def excess(self, score: Score, evaluator: "Evaluator") -> Array:
         return _errors(score) - self.value
 
-    def limit(self, baselines: Baselines) -> ErrorLimit:
+    def limit(self, evaluator: "Evaluator") -> ErrorLimit:
         return ErrorLimit(str(self), "mae", self.value)
 
-    def reached(self, score: Score, baselines: Baselines) -> float:
+    def reached(self, score: Score, evaluator: "Evaluator") -> float:
         return _rounded_up(score.mae)
 
 
 class ErrorRatio(Goal):
     """ONE's goal: this far from the wide model's error towards the narrow model's."""
 
-    def excess(self, score: Score, baselines: Baselines) -> Array:
-        narrow, wide = _errors(baselines.narrow), _errors(baselines.wide)
+    def excess(self, score: Score, evaluator: "Evaluator") -> Array:
+        narrow, wide = _errors(evaluator.narrow), _errors(evaluator.wide)
         if wide.mean() >= narrow.mean():
             return _errors(score) - narrow
         excess: Array = _errors(score) - (self.value * narrow + (1 - self.value) * wide)
         return excess
 
-    def limit(self, baselines: Baselines) -> ErrorLimit:
-        narrow, wide = baselines.narrow.mae, baselines.wide.mae
+    def limit(self, evaluator: "Evaluator") -> ErrorLimit:
+        narrow, wide = evaluator.narrow.mae, evaluator.wide.mae
         return ErrorLimit(str(self), "mae", narrow - (1 - self.value) * max(narrow - wide, 0))
 
-    def reached(self, score: Score, baselines: Baselines) -> float:
-        narrow, wide = baselines.narrow.mae, baselines.wide.mae
+    def reached(self, score: Score, evaluator: "Evaluator") -> float:
+        narrow, wide = evaluator.narrow.mae, evaluator.wide.mae
         return min(_rounded_up((score.mae - wide) / (narrow - wide)), 1) if wide < narrow else 1
 
 
 class MinSqnr(Goal):
     heavy_tailed = True
 
-    def margin(self, score: Score, baselines: Baselines, seen: Score) -> Array:
+    def margin(self, score: Score, evaluator: "Evaluator", seen: Score) -> Array:
         """A whole standard error, from whichever samples spread more: few miss the rare ones."""
-        spreads = [self.excess(found, baselines).std(0) for found in (score, seen)]
+        spreads = [self.excess(each, evaluator).std(0) for each in (score, seen)]
         margin: Array = np.maximum(*spreads) / np.sqrt(max(len(score.noise) - 1, 1))
         return margin
 
-    def excess(self, score: Score, baselines: Baselines) -> Array:
+    def excess(self, score: Score, evaluator: "Evaluator") -> Array:
         excess: Array = score.noise - score.signal * 10 ** (-self.value / 10)
         excess /= score.signal.mean(0) + 1e-30
         return excess
 
-    def limit(self, baselines: Baselines) -> ErrorLimit:
+    def limit(self, evaluator: "Evaluator") -> ErrorLimit:
         return ErrorLimit(str(self), "worst_sqnr_db", self.value)
 
-    def reached(self, score: Score, baselines: Baselines) -> float:
+    def reached(self, score: Score, evaluator: "Evaluator") -> float:
         return math.floor(10 * score.worst_sqnr_db) / 10
 
 
 class Drop(Goal):
     """A loss of top-1, or of the user's metric."""
 
-    def excess(self, score: Score, baselines: Baselines) -> Array:
+    def excess(self, score: Score, evaluator: "Evaluator") -> Array:
         if not score.hits.size:
             raise UserError(
                 f"{self} needs one integer class label for each sample, under 'labels', and a "
@@ -146,12 +132,12 @@ class Drop(Goal):
         excess: Array = score.hits[:, :1] - score.hits[:, 1:] - self.value
         return excess
 
-    def limit(self, baselines: Baselines) -> ErrorLimit:
-        self.excess(baselines.narrow, baselines)  # It refuses samples without labels.
+    def limit(self, evaluator: "Evaluator") -> ErrorLimit:
+        self.excess(evaluator.narrow, evaluator)  # It refuses samples without labels.
         return ErrorLimit(str(self), "drop", self.value)
 
-    def reached(self, score: Score, baselines: Baselines) -> float:
-        return _rounded_up(-np.diff(score.hits.mean(0)).item())
+    def reached(self, score: Score, evaluator: "Evaluator") -> float:
+        return _rounded_up(score.drop)
 
 
 _KINDS = dict(zip(ERROR_KEYS, (ErrorRatio, MaxError, MinSqnr, Drop, Drop), strict=True))

@@ -23,8 +23,8 @@ class LimitSearch:
 
     def cheapest(self, step: int) -> Array:
         """One beyond the budget stands for the top one, which is the best within it."""
-        found = self.limits.cheapest(step)
-        return self.cheapest(TUNING.last_step) if found is None else found
+        variables = self.limits.cheapest(step)
+        return self.cheapest(TUNING.last_step) if variables is None else variables
 
     def layers(self, step: int) -> Layers:
         return self.limits.program.layers(self.cheapest(step))
@@ -44,8 +44,8 @@ class LimitSearch:
 
     def most_exact(self) -> Layers:
         """For a budget alone."""
-        fitting = (layers for layers in self.tried if not self.search.over_budget(layers))
-        return min(fitting, key=lambda layers: self.search.calibration.score(layers).mae)
+        affordable = (layers for layers in self.tried if not self.search.over_budget(layers))
+        return min(affordable, key=lambda layers: self.search.calibration.score(layers).mae)
 
     def loosest_passing(self) -> Layers | None:
         high = next((x for x in _SURVEYED if self.passes(self.layers(x))), None)
@@ -55,15 +55,15 @@ class LimitSearch:
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (low, middle) if self.passes(self.layers(middle)) else (middle, high)
-        found = self.cheaper(high)
+        chosen = self.cheaper(high)
         # LiteRT's 16-bit kernels are slow, so only the candidates from here on run on them.
         stride = 1
-        while not self.passes(found, deployed=True):
-            if high == TUNING.last_step and found == self.layers(TUNING.last_step):
+        while not self.passes(chosen, deployed=True):
+            if high == TUNING.last_step and chosen == self.layers(TUNING.last_step):
                 return None
             high, stride = min(high + stride, TUNING.last_step), 2 * stride
-            found = self.layers(high)
-        return found
+            chosen = self.layers(high)
+        return chosen
 
     def cheaper(self, high: int) -> Layers:
         """Looks under a passing rung: errors can cancel, which the program's sum cannot know."""

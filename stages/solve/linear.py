@@ -12,9 +12,6 @@ Linear = dict[int, float]
 """Coefficients by variable. Variable 0 is the constant 1."""
 ONE: Linear = {0: 1.0}
 
-_EXACT = {"mip_rel_gap": 0.0}
-_NEAR = {"mip_rel_gap": TUNING.mip_gap, "mip_max_nodes": TUNING.mip_nodes}
-
 
 def combined(terms: Iterable[tuple[float, Linear]]) -> Linear:
     total: Linear = defaultdict(float)
@@ -73,7 +70,8 @@ class System:
         import highspy
 
         count, highs = len(self.binary), highspy.Highs()  # type: ignore[no-untyped-call]
-        options = _EXACT if sum(self.binary) <= TUNING.exact_variables else _NEAR
+        near = {"mip_rel_gap": TUNING.mip_gap, "mip_max_nodes": TUNING.mip_nodes}
+        options = {"mip_rel_gap": 0.0} if sum(self.binary) <= TUNING.exact_variables else near
         for name, setting in {"output_flag": False, "threads": 1, **options}.items():
             highs.setOptionValue(name, setting)
         costs, weights = np.zeros(count), _scaled({i: x for i, x in objective.items() if i})

@@ -27,7 +27,6 @@ class NoiseLimits:
         self.coarsest, self.finest = map(self.program.extreme, (min, max))
         self.rows = self._noise_rows()
         self.budget_rows = {key: self.program.budget_rows(key) for key in search.budget.limits}
-        self.solved: dict[tuple[int, int], Array | None] = {}
 
     def _noise_rows(self) -> list[Linear]:
         """One for each part of the outputs, or one that follows their mean absolute error."""
@@ -49,13 +48,10 @@ class NoiseLimits:
         """None if it lies beyond the budget. Other variants are nearly as cheap, and differ."""
 
         def solve() -> Arrays:
-            found = self._within_budget(step, variant)
-            return {} if found is None else {"variables": found}
+            variables = self._within_budget(step, variant)
+            return {} if variables is None else {"variables": variables}
 
-        if (step, variant) not in self.solved:
-            kept = self.search.memo(solve, "limit", step, variant, self.key)
-            self.solved[step, variant] = kept.get("variables")
-        return self.solved[step, variant]
+        return self.search.memo(solve, "limit", step, variant, self.key).get("variables")
 
     def _within_budget(self, step: int, variant: int) -> Array | None:
         """The program only estimates sizes. Where the model comes out larger, ask for less."""
@@ -69,16 +65,16 @@ class NoiseLimits:
             room["max_bytes"] += value_of(rows["max_bytes"][0], self.coarsest) - least
         for attempt in range(TUNING.budget_tries):
             bounds = [(row, room[key]) for key in limits for row in rows[key]]
-            found = self._solve(step, variant, bounds)
-            if found is None:
+            variables = self._solve(step, variant, bounds)
+            if variables is None:
                 break
-            spent = search.spent(program.layers(found))
+            spent = search.spent(program.layers(variables))
             over = {key: spent[key] - limit for key, limit in limits.items() if spent[key] > limit}
             if not over:
-                return found
+                return variables
             for key, excess in over.items():
                 cut = excess * TUNING.budget_backoff**attempt
-                room[key] = max(value_of(row, found) for row in rows[key]) - cut
+                room[key] = max(value_of(row, variables) for row in rows[key]) - cut
         return self.coarsest if step == TUNING.last_step else None
 
     def _solve(self, step: int, variant: int, bounds: list[tuple[Linear, float]]) -> Array | None:

@@ -4,17 +4,16 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
-from operator import or_
+from functools import cache
+from itertools import compress
 
 import numpy as np
 
-from pipeline.analysis.parts import output_parts
 from pipeline.analysis.proxy_outputs import behind_proxies, with_proxy_outputs
 from pipeline.config.tuning import TUNING
 from pipeline.engine.probe import Change, Probe
 from pipeline.formats.samples import Samples
-from pipeline.graph import FLOAT, Array, DType, Grid, Mode, Model, Operator, Tensor
+from pipeline.graph import FLOAT, Array, DType, Grid, Mode, Operator, Tensor
 from pipeline.graph.arithmetic import activation_grid, round_onto
 from pipeline.graph.tensor import stored
 from pipeline.plan.fill import working_type
@@ -24,7 +23,7 @@ from pipeline.plan.recipe import Recipe
 from pipeline.run.cache import Arrays
 from stages.solve.search import Search
 
-# Eight more bits, less the one that goes to headroom.
+# 16 bits leave this share of the 8-bit noise power: eight more bits, less one for headroom.
 _WIDE_NOISE = 4.0**-7
 
 
@@ -107,10 +106,8 @@ def _inner_terms(search: Search) -> list[NoiseTerm]:
 def _activation_trials(recipe: Recipe) -> list[_Trial]:
     graph, scheme, narrow = recipe.model.main, recipe.scheme, _plain_8_bits(recipe)
     shares = [(_integer_modes(recipe, 8), 1.0), (_integer_modes(recipe, 16), _WIDE_NOISE)]
-    borders = zip(
-        (*graph.inputs, *graph.outputs), (*scheme.input_types, *scheme.output_types), strict=True
-    )
-    stuck = {tensor for tensor, dtype in borders if dtype.bits == 8}
+    ends, io_types = (*graph.inputs, *graph.outputs), (*scheme.input_types, *scheme.output_types)
+    stuck = {tensor for tensor, dtype in zip(ends, io_types, strict=True) if dtype.bits == 8}
     trials = []
     for group in groups_of(recipe, narrow):
         makers = [graph.producer[t] for t in group.tensors if t in graph.producer]
@@ -167,30 +164,20 @@ def _noises(search: Search, changes: list[Change], samples: Samples) -> Array:
     """In the steering outputs, scaled so that all together are the narrow model's real noise."""
     model, last = search.recipe.model, behind_proxies(search.recipe.model.main)
     direct = np.array([not last.isdisjoint(change.rounding) for change in changes], bool)
-    parts = output_parts(model.main)
-    found = np.zeros((len(changes), len(parts)))
-    steered = with_proxy_outputs(model)
-    by_part = _probed(steered, [c for c, d in zip(changes, direct, strict=True) if not d], samples)
-    found[~direct] = by_part
+    noises = np.zeros((len(changes), len(search.calibration.scorer.parts)))
+    for chosen, probed in ((~direct, with_proxy_outputs(model)), (direct, model)):
+        if chosen.any():
+            noises[chosen] = _probed(Probe(probed), list(compress(changes, chosen)), samples)
     if last:
-        found[direct] = _probed(
-            model, [c for c, d in zip(changes, direct, strict=True) if d], samples
-        )
         score = search.calibration.narrow
         real = score.noise.sum(0) / (score.signal.sum(0) + 1e-30)
-        rest = np.maximum(real - found[direct].sum(0), real * TUNING.min_proxy_share)
-        found[~direct] *= rest / (found[~direct].sum(0) + 1e-300)
-    return found
+        rest = np.maximum(real - noises[direct].sum(0), real * TUNING.min_proxy_share)
+        noises[~direct] *= rest / (noises[~direct].sum(0) + 1e-300)
+    return noises
 
 
-def _probed(model: Model, changes: list[Change], samples: Samples) -> Array:
-    probe = Probe(model)
-    if not changes:
-        return np.zeros((0, len(probe.parts)))
-    size = int(probe.work(changes, TUNING.min_noise_samples) // TUNING.noise_batch_work) + 1
-    batches = [changes[at : at + size] for at in range(0, len(changes), size)]
-    joined = [reduce(or_, batch) for batch in batches]
+def _probed(probe: Probe, changes: list[Change], samples: Samples) -> Array:
+    joined, sizes = probe.batched(changes, TUNING.noise_batch_work, TUNING.min_noise_samples)
     count = probe.affordable(joined, TUNING.noise_work, TUNING.min_noise_samples)
     probe.load(samples.spread(count))
-    sizes = np.array(list(map(len, batches)))
     return np.repeat(probe.noises(joined, "sensitivity") / sizes[:, None], sizes, axis=0)

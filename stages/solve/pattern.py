@@ -24,9 +24,9 @@ class Match(NamedTuple):
 
 def _axes(op: Operator) -> set[int]:
     """What a reduction reduces, less the axes of size 1."""
-    source, axes = op.operands
-    require(axes.is_constant and source.shape)
-    return {axis % len(source.shape) for axis in axes.values.flat if source.shape[axis] != 1}
+    operand, axes = op.operands
+    require(axes.is_constant and operand.shape)
+    return {axis % len(operand.shape) for axis in axes.values.flat if operand.shape[axis] != 1}
 
 
 def layernorm(match: Matcher, rsqrt: Operator) -> Match:
@@ -73,15 +73,16 @@ class Pattern(Solver):
 
     def solve(self, search: Search) -> Layers:
         graphs = search.recipe.model.graphs
-        found = {
+        by_pattern = {
             pattern.__name__: [match for graph in graphs for match in matches(graph, pattern)]
             for pattern in (layernorm, softmax)
             if getattr(self, pattern.__name__)
         }
-        search.record["matches"] = {pattern: len(each) for pattern, each in found.items()}
-        every = [match for each in found.values() for match in each]
+        search.record["matches"] = {pattern: len(each) for pattern, each in by_pattern.items()}
+        every = [match for each in by_pattern.values() for match in each]
         if not every:
-            search.run.note(f"solver=pattern found no {' or '.join(found)} pattern in the model.")
+            names = " or ".join(by_pattern)
+            search.run.note(f"solver=pattern found no {names} pattern in the model.")
         # Where two patterns disagree on a layer, the wide one wins.
         narrow = {op.layer: search.narrow for match in every for op in match.narrow}
         return search.choice(narrow | {op.layer: search.wide for m in every for op in m.wide})

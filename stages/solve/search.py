@@ -1,7 +1,9 @@
 """What a solver works with: it proposes modes, and the search builds and scores them."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, cached_property, lru_cache
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,15 +18,17 @@ from pipeline.plan.budget import Budget
 from pipeline.plan.fill import touches_float
 from pipeline.plan.recipe import Layers, Recipe
 from pipeline.plan.solution import Solution
+from pipeline.report.advice import remedies, try_next
+from pipeline.report.comparison import Comparison
+from pipeline.report.diagnosis import collapses, explained
 from pipeline.rounding.recipes import with_calibrated_weights
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
-from stages.solve.failure import out_of_reach
-from stages.solve.goal import Baselines, Goal
+from stages.solve.goal import Goal
 from stages.solve.hooks import Hook
 
 
-class Evaluator(Baselines):
+class Evaluator:
     """Scores choices on one set of samples, each choice once."""
 
     def __init__(
@@ -32,7 +36,6 @@ class Evaluator(Baselines):
     ) -> None:
         self.search, self.name, self.load = search, name, load
         self.scorer = Scorer(search.reference, samples, search.metric)
-        self.scores: dict[object, Score] = {}
 
     def score(self, layers: Layers) -> Score:
         search, key = self.search, self.search.key(layers)
@@ -40,12 +43,8 @@ class Evaluator(Baselines):
         def measure() -> Arrays:
             return self.scorer.score(self.load(search.build(layers))).arrays()
 
-        if key not in self.scores:
-            # The cache cannot see into a user's metric.
-            self.scores[key] = Score(
-                **measure() if search.metric else search.memo(measure, self.name, key)
-            )
-        return self.scores[key]
+        # The cache on disk cannot see into a user's metric.
+        return Score(**search.memo(measure, self.name, key, on_disk=not search.metric))
 
     @property
     def narrow(self) -> Score:
@@ -60,28 +59,25 @@ class Evaluator(Baselines):
         return self.score(self.search.uniform(self.search.finest))
 
 
+@dataclass(eq=False)
 class Search:
     """Builds and scores a solver's proposals, and holds them to the goal and the budget.
 
     A proposal, or choice, gives modes to some layers. All other layers keep the default mode.
     """
 
-    def __init__(
-        self,
-        run: Run,
-        reference: Model,
-        recipe: Recipe,
-        data: Data,
-        *,
-        goal: Goal | None,
-        budget: Budget,
-        metric: Metric | None,
-        hooks: Sequence[Hook],
-        floor: float | None,
-    ) -> None:
-        self.run, self.reference, self.recipe, self.data = run, reference, recipe, data
-        self.goal, self.budget, self.metric, self.hooks = goal, budget, metric, hooks
-        self.floor, scheme = floor, recipe.scheme
+    run: Run
+    reference: Model
+    recipe: Recipe
+    data: Data
+    goal: Goal | None
+    budget: Budget
+    metric: Metric | None
+    hooks: Sequence[Hook]
+    floor: float | None
+
+    def __post_init__(self) -> None:
+        scheme = self.recipe.scheme
         self.levels = {n: m for n, m in scheme.levels.items() if m.is_integer or scheme.allow_float}
         """The modes to choose from, by name."""
         if not self.levels:
@@ -93,14 +89,17 @@ class Search:
         self.wide = self.levels.get(16, self.finest)
         self.began = self.by_sensitivity = False
         self.sensitivity: dict[str, dict[str, float]] = {}
-        self.record: dict[str, Any] = run.record.setdefault("solver", {})
+        self.record: dict[str, Any] = self.run.record.setdefault("solver", {})
         self.allowed = cache(self._allowed)
         self._build = lru_cache(2)(lambda items: self.recipe.build(dict(items)))
-        self._measured: dict[object, dict[str, float]] = {}
+        self._known: dict[str, Arrays] = {}
 
-    def memo(self, compute: Callable[[], Arrays], *parts: object) -> Arrays:
+    def memo(self, compute: Callable[[], Arrays], *parts: object, on_disk: bool = True) -> Arrays:
         """Cache a measurement that depends on no goal, so that a sweep over goals shares it."""
-        return self.run.memo(compute, repr(self.recipe.widened), *parts, shared=True)
+        if (key := repr(parts)) not in self._known:
+            stored = partial(self.run.memo, compute, repr(self.recipe.widened), *parts, shared=True)
+            self._known[key] = stored() if on_disk else compute()
+        return self._known[key]
 
     def recipe_for(self, modes: Iterable[Mode]) -> Recipe:
         """The recipe, once it has calibrated weights for these modes."""
@@ -158,7 +157,7 @@ class Search:
 
     @cached_property
     def calibration(self) -> Evaluator:
-        """The simulation on the calibration samples, which steers the search."""
+        """The simulation on the calibration samples, which calibrates the search."""
         samples = self.data.calibration or self.data.validation
         if samples is None:
             raise UserError(
@@ -170,12 +169,9 @@ class Search:
     @cached_property
     def held_back(self) -> Evaluator:
         """The simulation on the held-back samples."""
-        held = self.data.validation
-        return (
-            self.calibration
-            if held is None
-            else Evaluator(self, "held back", held, Session.simulating)
-        )
+        if self.data.validation is None:
+            return self.calibration
+        return Evaluator(self, "held back", self.data.validation, Session.simulating)
 
     @cached_property
     def deployed(self) -> Evaluator:
@@ -187,11 +183,8 @@ class Search:
 
     def _measure(self, layers: Layers, of: Callable[[Model], Any], *name: str) -> dict[str, float]:
         """Some figures of a choice's model, which is built only if no cache has them."""
-        key = *name, self.key(layers)
-        if key not in self._measured:
-            found = self.memo(lambda: of(self.build(layers)), *key)
-            self._measured[key] = {label: np.asarray(x).item() for label, x in found.items()}
-        return self._measured[key]
+        figures = self.memo(lambda: of(self.build(layers)), *name, self.key(layers))
+        return {label: np.asarray(x).item() for label, x in figures.items()}
 
     def spent(self, layers: Layers) -> dict[str, float]:
         budget = self.budget
@@ -210,12 +203,10 @@ class Search:
     def begin(self) -> None:
         """Measure both ends of the search, and tell the hooks."""
         self.began = True
-        self.record |= {
-            "narrow_mae": self.calibration.narrow.mae,
-            "wide_mae": self.calibration.wide.mae,
-        }
+        narrow, wide = self.calibration.narrow.mae, self.calibration.wide.mae
+        self.record |= {"narrow_mae": narrow, "wide_mae": wide}
         for hook in self.hooks:
-            hook.begin_solver(self.calibration.narrow.mae, self.calibration.wide.mae)
+            hook.begin_solver(narrow, wide)
 
     def step(self, layers: Layers) -> Score:
         """Score a choice as one iteration."""
@@ -245,15 +236,15 @@ class Search:
 
     def _clears_margin(self, evaluator: Evaluator, layers: Layers) -> bool:
         assert self.goal is not None
-        goal, score, steers = self.goal, evaluator.score(layers), evaluator is self.calibration
-        exempt = self.data.validation is None or (steers and not goal.heavy_tailed)
+        goal, score, calibrates = self.goal, evaluator.score(layers), evaluator is self.calibration
+        exempt = self.data.validation is None or (calibrates and not goal.heavy_tailed)
         if exempt or not goal.met(score, evaluator):
             return goal.met(score, evaluator)
-        simulated = evaluator if steers else self.held_back
+        simulated = evaluator if calibrates else self.held_back
         margin = goal.margin(simulated.score(layers), simulated, self.calibration.score(layers))
-        return goal.met(score, evaluator, margin) or goal.met(
-            score, evaluator, np.minimum(margin, goal.largest_margin(simulated))
-        )
+        if goal.met(score, evaluator, margin):  # This saves scoring the widest model.
+            return True
+        return goal.met(score, evaluator, np.minimum(margin, goal.largest_margin(simulated)))
 
     def settle(self, *tried: Layers) -> Layers:
         """For a search that found nothing: a choice that lacks only the margin, or the failure."""
@@ -263,9 +254,7 @@ class Search:
             return (short, 0) if short > 0 else (0, self.shortfall(self.held_back, layers))
 
         best = min([x for x in tried if not self.over_budget(x)] or tried, key=distance)
-        worst = max(
-            self.calibration, self.deployed, key=lambda evaluator: self.shortfall(evaluator, best)
-        )
+        worst = max(self.calibration, self.deployed, key=lambda x: self.shortfall(x, best))
         if self.shortfall(worst, best) > 0:
             raise out_of_reach(self, best, worst)
         if not self.meets(best):
@@ -283,3 +272,26 @@ class Search:
         """At most 0 where the goal is met."""
         assert self.goal is not None
         return float(self.goal.excess(evaluator.score(layers), evaluator).mean(0).max())
+
+
+def out_of_reach(search: Search, best: Layers, evaluator: Evaluator) -> UserError:
+    """`evaluator` is the one on which the best choice falls furthest short."""
+    goal, score, result = search.goal, evaluator.score(best), search.build(best)
+    assert goal is not None
+    held = evaluator is not search.calibration and search.data.validation is not None
+    verdict = (
+        f"{goal} cannot be met{' within the budget' if search.budget else ''}. The best that can "
+        f"be reached is {score.describe(goal.limit(evaluator).figure)}, over the "
+        f"{'held-back' if held else 'calibration'} samples."
+    )
+    recipe, worst = search.recipe, evaluator.scorer.parts[int(np.argmin(score.part_sqnr_db))]
+    compared = Comparison(search.run, recipe.model, result, search.data.scoring, search.key(best))
+    blamed = explained(compared, collapses(compared, recipe, worst, score.worst_sqnr_db))
+    steps = remedies(search.solution(best))
+    if goal.met(search.calibration.score(best), search.calibration) and held:
+        steps.insert(0, "more samples in data.path, like the held-back ones: its own meet the goal")
+    accepting = f"solver.{goal.key}={goal.reached(score, evaluator):g}"
+    if search.floor is not None and score.worst_sqnr_db < search.floor:
+        accepting += f" dump.min_sqnr_db={math.floor(score.worst_sqnr_db)}"
+    steps.append(f"{accepting}, to accept the best")
+    return UserError("\n".join([verdict, *blamed, *try_next(*steps)]))

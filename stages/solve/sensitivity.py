@@ -1,19 +1,20 @@
 """Widens what buys the most accuracy for its cost.
 
 Noise from separate tensors roughly adds up, so each is measured alone, and an integer program
-picks the cheapest precisions under a limit on the sum. The sum is only an estimate: the real model
+picks the cheapest modes under a limit on the sum. The sum is only an estimate: the real model
 decides how low the limit must be.
 """
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from pipeline.formats.one.layer_config import layer_config
 from pipeline.graph import Mode
 from pipeline.plan.recipe import Layers
 from pipeline.targets import Target
 from stages.solve.costs import Costs, MeasuredCosts
-from stages.solve.front import write_front
 from stages.solve.goal import DEFAULT_SQNR_DB, Goal, MinSqnr
 from stages.solve.limit_search import LimitSearch
 from stages.solve.noise_limits import NoiseLimits
@@ -26,9 +27,8 @@ from stages.solve.solver import Solver
 class Sensitivity(Solver):
     @cached_property
     def costs(self) -> Costs:
-        return (
-            MeasuredCosts.read(Path(self.cost_table).expanduser()) if self.cost_table else Costs()
-        )
+        path = self.cost_table
+        return MeasuredCosts.read(Path(path).expanduser()) if path else Costs()
 
     def check(self, target: Target) -> None:
         super().check(target)
@@ -86,3 +86,25 @@ def shares(terms: list[NoiseTerm], target: Target) -> dict[str, dict[str, float]
         entry = by_layer.setdefault(term.layers[0], {"activation": 0.0, "weights": 0.0})
         entry["weights" if term.is_weights else "activation"] += float(term.noise.sum()) / total
     return by_layer
+
+
+def write_front(search: Search, tried: list[Layers], chosen: Layers, model_path: str) -> None:
+    """Of the measured choices, those that no other beats in both error and cost, and the result."""
+    points = [(search.figures(layers), layers) for layers in tried]
+    costs = ("wide_mac_share", "wide_activation_share", "weight_bytes")
+
+    def beaten(own: dict[str, float]) -> bool:
+        return any(
+            other["mae"] < own["mae"] and all(other[key] <= own[key] for key in costs)
+            for other, _ in points
+        )
+
+    recipe, default = search.recipe, search.recipe.scheme.default
+    front: list[dict[str, object]] = []
+    for figures, layers in sorted(points, key=lambda point: -point[0]["mae"]):
+        if layers == chosen or not beaten(figures):
+            name = f"solver/Front_{len(front) + 1}.mpq.json"
+            search.run.write(name, layer_config(default, recipe.layers(layers), model_path))
+            front.append({**figures, "chosen": layers == chosen, "quant_config": name})
+    search.record["front"] = front
+    search.run.write("pareto.json", json.dumps({"points": front}, indent=2) + "\n")
