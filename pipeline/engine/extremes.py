@@ -26,7 +26,7 @@ and the lowest maximum of a row. NaN stands for no value."""
 
 
 def extremes(model: Model, samples: Samples) -> dict[Tensor, Array]:
-    """A record for each time that each tensor was made. Branches never taken have none."""
+    """Record each tensor's extremes each time that it is made. Branches never taken have none."""
     graph = model.main
     tensors = [tensor for tensor in graph.activations if tensor.is_float]
     by_tensor: dict[Tensor, Array] = {}

@@ -17,10 +17,10 @@ from pipeline.util.workers import each
 
 @dataclass(frozen=True)
 class LayerError:
-    """Includes the error of the layers before. Each array has one entry for each sample."""
+    """A layer's error, with that of the layers before it. Each array has an entry per sample."""
 
     tensor: Tensor
-    """Of the float model."""
+    """This is the float model's tensor."""
     quantized: Tensor
     signal: Array
     mse: Array
@@ -54,7 +54,7 @@ def matching_layers(model: Model, quantized: Model) -> list[tuple[Tensor, Tensor
 
 
 def layer_errors(model: Model, quantized: Model, samples: Samples) -> list[LayerError]:
-    """In the float model's order. The quantized model is simulated."""
+    """Simulate the quantized model, and return its layers' errors in the float model's order."""
     pairs = matching_layers(model, quantized)
     if not pairs:
         return []

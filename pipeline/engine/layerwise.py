@@ -1,4 +1,4 @@
-"""Runs a model layer by layer over a set of samples, so that layers can change on the way."""
+"""Runs a model piece by piece over a set of samples, so that operators can change on the way."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,6 +21,8 @@ def affordable(model: Model, samples: Samples) -> Samples:
 
 
 class Layerwise:
+    """Walks a model once, holding every sample's live activations at its latest cut."""
+
     def __init__(self, model: Model, samples: Samples) -> None:
         self.model, self.samples, self.live = model, samples, Liveness(model.main)
         self.operators = list(model.main.operators)
@@ -35,7 +37,7 @@ class Layerwise:
     def before(
         self, op: Operator, tensor: Tensor, reduce: Callable[[int, Array], Array]
     ) -> list[Array]:
-        """For each sample, `reduce` of an input of `op`. Operators must be asked for in order."""
+        """Return `reduce(index, values)` of an input of `op` by sample. Ask in running order."""
         stop, live = self.positions[op], self.live
         piece = live.piece(self.operators[self.cut : stop], self.cut)
         self.replays += 1

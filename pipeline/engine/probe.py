@@ -33,13 +33,15 @@ def _run_work(op: Operator) -> int:
 
 
 def work_of(operators: Sequence[Operator], samples: int) -> int:
-    """What it takes to build these operators and run them on some samples."""
+    """Count the work, in multiply-accumulates, to build operators and run them on samples."""
     run = sum(map(_run_work, operators)) + TUNING.piece_work
     return TUNING.build_work * len(operators) + samples * run
 
 
 @dataclass(frozen=True)
 class Change:
+    """A change to a float model: grids onto which to round tensors, and other constants."""
+
     rounding: Mapping[Tensor, Grid] = field(default_factory=dict)
     inputs: Mapping[Operator, Mapping[int, Tensor]] = field(default_factory=dict)
     """These constants replace some operators' inputs, by position."""
@@ -49,6 +51,8 @@ class Change:
 
 
 class Probe:
+    """Measures the output noise of changes to a float model, on the samples given to `load`."""
+
     def __init__(self, model: Model) -> None:
         self.model, self.graph = model, model.main
         operators = self.graph.operators
@@ -61,7 +65,7 @@ class Probe:
         self._signal = np.empty(0)
 
     def _cuts(self) -> list[int]:
-        """About the root of the number of operators, each where little is alive."""
+        """Place about sqrt(operators) cuts, each where few elements are alive."""
         count = len(self.graph.operators)
         if not divisible(self.graph):
             return [0, count]
@@ -102,7 +106,7 @@ class Probe:
         self._signal = np.sum([self._squares(values, values)[0] for values in self._values], 0)
 
     def noises(self, changes: Sequence[Change], label: str) -> Array:
-        """[change, part of the outputs]: the squared error over the squared float values."""
+        """Return [change, part of the outputs]: the squared error over the squared float values."""
         errors = list(track(each(self._noise, changes), label, len(changes)))
         noises: Array = np.reshape(errors, (-1, len(self.parts))) / (self._signal + 1e-30)
         return np.minimum(noises, 1e3)

@@ -31,7 +31,7 @@ def _explained() -> Iterator[None]:
 
 
 class Session:
-    """Takes and gives real values, whatever the types of the model's inputs and outputs."""
+    """Runs a model on real values, whatever the types of its inputs and outputs."""
 
     def __init__(self, model: Model, *, delegate: bool = True) -> None:
         """Run a LiteRT model as it is, on XNNPACK or on the built-in kernels."""

@@ -20,7 +20,7 @@ _FIRST_VERSION = {"BROADCAST_TO": 2}
 
 
 def lower(model: Model, rounding: Mapping[Tensor, Grid] | None = None) -> Model:
-    """`rounding` gives float tensors a grid too. One of int32 rounds without clipping."""
+    """Build the float model. `rounding` adds grids to float tensors; int32 ones do not clip."""
     graphs = tuple(_Lowering(graph, rounding or {}).run() for graph in model.graphs)
     return Model(graphs, Format.tflite)
 

@@ -128,7 +128,7 @@ def _peak(values: Array) -> float:
 def corrected(
     op: Operator, rounded: RoundedWeights, mean: Array, seen_mean: Array
 ) -> RoundedWeights:
-    """With a bias that gives the layer the float layer's mean output."""
+    """Give rounded weights the bias with which the operator has its float mean output."""
     matrix = Patches(op, 0).matrix
     shift = mean @ matrix(op.weights.values).mT - seen_mean @ matrix(rounded.weights.values).mT
     bias = 0 if rounded.bias is None else rounded.bias.reshape(-1)
@@ -136,7 +136,7 @@ def corrected(
 
 
 def _damped(covariance: Array, share: float) -> Array:
-    """Shrunk towards its diagonal, as far as the few rows behind it call for."""
+    """Shrink a covariance towards its diagonal, by more for a larger `share`."""
     damped = covariance.copy()
     diagonal = np.einsum("gii->gi", damped)
     usual = diagonal.mean(1, keepdims=True)

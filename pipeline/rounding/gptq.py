@@ -68,11 +68,9 @@ def _round(steps: Array, factor: Array, low: Array, high: Array) -> tuple[Array,
         start = max(stop - TUNING.gptq_block, 0)
         wanted[:, start:stop] += pull[:, start:stop, stop:] @ moved[:, stop:]
         for k in range(stop - 1, start - 1, -1):
-            column, nearest = wanted[:, k], integers[:, k]
+            column, ints = wanted[:, k], integers[:, k]
             column += (pull[:, k : k + 1, k + 1 : stop] @ moved[:, k + 1 : stop])[:, 0]
-            np.minimum(
-                np.maximum(np.rint(column, out=nearest), low, out=nearest), high, out=nearest
-            )
-            np.subtract(steps[:, k], nearest, out=moved[:, k])
+            np.minimum(np.maximum(np.rint(column, out=ints), low, out=ints), high, out=ints)
+            np.subtract(steps[:, k], ints, out=moved[:, k])
     wanted -= integers
     return integers, (np.square(pivots)[:, None] @ np.square(wanted, out=wanted))[:, 0]

@@ -1,4 +1,4 @@
-"""Any layer as a matrix product: its weights as rows, and its input as patches."""
+"""Any weighted operator is a matrix product, with its weights as rows and its input as patches."""
 
 import math
 
@@ -11,7 +11,7 @@ _SAME_PADDING = 0
 
 
 class Patches:
-    """Weights are [group, output, depth] and patches [group, row, depth]."""
+    """Reshapes weights to [group, output, depth], and inputs to [group, row, depth]."""
 
     def __init__(self, op: Operator, seed: int) -> None:
         self.op, self.seed, self.shape = op, seed, op.weights.shape
@@ -36,7 +36,7 @@ class Patches:
         return np.ascontiguousarray(np.moveaxis(matrix.reshape(-1, *rest), 0, axis))
 
     def take(self, index: int, values: Array) -> Array:
-        """[row, tap, channel], from the same positions whenever the sample's index is the same."""
+        """Take patches [row, tap, channel], at positions that depend only on the sample's index."""
         key = values.shape, index % TUNING.patch_draws
         if key not in self._draws:
             self._draws[key] = self._draw(*key)

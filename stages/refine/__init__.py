@@ -1,1 +1,1 @@
-"""Lowers the error at the same precision."""
+"""The refine stage lowers the error of the default mode."""

@@ -27,6 +27,8 @@ from stages.refine.widening import after_the_last_macs
 
 
 class Noise(Flag):
+    """The roundings that are simulated when a step is scored."""
+
     activations = auto()
     weights = auto()
     both = activations | weights
@@ -35,6 +37,8 @@ class Noise(Flag):
 
 
 class Acceptance:
+    """Keeps the steps that do not raise the error on the held-back samples, and records all."""
+
     def __init__(self, run: Run, recipe: Recipe, samples: Samples) -> None:
         self.run = run
         few = samples.spread(TUNING.acceptance_samples)
@@ -54,7 +58,7 @@ class Acceptance:
         costly: bool = False,
         finish: Callable[[Recipe, str], Recipe] = lambda recipe, _: recipe,
     ) -> Recipe:
-        """The recipe after the step, or else as it was.
+        """Return the `changed` recipe if it is no worse, and otherwise `recipe`.
 
         A `costly` step adds work at run time, or leaves less room for unusual samples.
         Both sides are measured as `finish` leaves them; it gets a name for each.
@@ -91,7 +95,7 @@ class Acceptance:
         return self.known[recipe, noise]
 
     def roundings(self, recipe: Recipe, noise: Noise) -> list[dict[Tensor, Grid]]:
-        """A slightly other scale rounds each value another way. Inputs may lie on their grid."""
+        """Draw the noise anew by nudging each scale, but not an input's, which may be exact."""
         graph = recipe.model.main
         inputs, rounded = set(graph.inputs), set(graph.activations) - behind_proxies(graph)
         if noise is Noise.outputs:

@@ -16,13 +16,15 @@ from pipeline.util.workers import each
 
 @dataclass(frozen=True)
 class Channels:
+    """The measured range of each channel, by tensor."""
+
     extremes: dict[Tensor, Array]
     """[minimum and maximum, channel], with zero between them."""
     usual: dict[Tensor, Array]
     """How far below and above zero a sample usually reaches, in the same shape."""
 
     def sides(self, tensor: Tensor) -> Array:
-        """What to expect of new samples. A channel that was silent may wake up like any other."""
+        """Estimate each channel's reach on new samples. A silent one gets the median."""
         weight = TUNING.extreme_weight
         sides: Array = np.abs(self.extremes[tensor]) ** weight * self.usual[tensor] ** (1 - weight)
         awake = sides.any(0)
@@ -40,7 +42,7 @@ def with_channels(graph: Graph) -> list[Tensor]:
 
 
 def measure_channels(model: Model, samples: Samples, tensors: Iterable[Tensor]) -> Array:
-    """The extremes of the tensors, side by side."""
+    """Measure [extremes or usual reach, low or high, channel] for the tensors side by side."""
     graph, b = model.main, Builder()
     ends: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in tensors}
     for op in graph.operators:

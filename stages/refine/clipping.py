@@ -1,6 +1,6 @@
 """Chooses each activation's 8-bit range by what rounding and clipping it do to the outputs.
 
-The two are measured apart, as they differ: rounding noise averages out in later layers, while
+The two are measured apart, as they differ: rounding noise averages out in later operators, while
 clipping removes the strongest features. Their ratio then weighs the histogram's two errors.
 """
 
@@ -49,7 +49,7 @@ def by_output(model: Model, groups: list[Group], samples: Samples) -> dict[Group
 
 
 def _roomy(model: Model, group: Group, price: float) -> Range:
-    """An input keeps its grid, on which its values may lie exactly."""
+    """Widen a range for `price` times its noise. An input keeps its grid, which may be exact."""
     (low, high), fed = group.grid.span, group.tensors[0] in model.main.inputs
     factor = 1 if fed else min(np.sqrt(1 + price), TUNING.max_range_growth)
     return _bounded(model, group, (low * factor, high * factor))
@@ -62,7 +62,7 @@ def _bounded(model: Model, group: Group, span: Range) -> Range:
 
 
 def _trial(histogram: Histogram, side: int) -> tuple[Grid, float] | None:
-    """A fine grid that clips one side, and its error in the tensor over that of rounding."""
+    """Find a fine grid that clips one side, and its squared error over that of rounding."""
     width = histogram.span[1] - histogram.span[0]
     limits = histogram.span[side] * np.linspace(0.98, 0.05, 32)
     ratios = histogram.clipping(side, limits, unseen=False) / max(histogram.rounding(width), 1e-300)

@@ -28,7 +28,7 @@ from stages.refine.scaling import holding, rescaled
 
 @dataclass(frozen=True)
 class _Noise:
-    """range(sides * f)**2 * sum(gains / f**2), with f the factors of `ids` to the `power`."""
+    """One noise is range(sides * f)**2 * sum(gains / f**2), where f = factors[ids]**power."""
 
     ids: Array
     sides: Array

@@ -110,7 +110,7 @@ def with_gates(
 
 
 def _gated_result(match: Matcher, op: Operator, own: set[Operator]) -> Tensor:
-    """The output of the HARD_SWISH or SiLU that this operator is, or starts, after one of `own`."""
+    """Match a HARD_SWISH or SiLU after one of `own`, and return its output."""
     require(op.code in _SHUT)
     x, graph = op.operands[0], match.graph
     require(match.producer(x) in own and match.producer(x).activation is Activation.NONE)
@@ -120,7 +120,7 @@ def _gated_result(match: Matcher, op: Operator, own: set[Operator]) -> Tensor:
 
 
 def _excitation(match: Matcher, op: Operator) -> Tensor:
-    """The factors of a squeeze-and-excite MUL."""
+    """Match a squeeze-and-excite MUL, and return the tensor of its factors."""
     small, large = sorted(op.operands, key=lambda tensor: tensor.size)
     require(len(small.shape) == len(large.shape) == 4 and small.shape[1:3] == (1, 1))
     require(small.size < large.size and match.sole_reader(small))
@@ -140,7 +140,7 @@ def _overhead(op: Operator) -> int:
 
 
 def affordable_gates(recipe: Recipe, operators: list[Operator], samples: Samples) -> Array:
-    """Whether each of the operators gets its gate."""
+    """Choose, as a mask, the gates that remove the most noise for the bytes that they add."""
     bits = recipe.scheme.default.weights.bits
     weighted = (op for op in recipe.model.operators if op.layout)
     size = sum(op.weights.size * bits / 8 + _overhead(op) for op in weighted)
@@ -155,7 +155,7 @@ def affordable_gates(recipe: Recipe, operators: list[Operator], samples: Samples
 
 
 def _noises(recipe: Recipe, operators: list[Operator], samples: Samples) -> Array:
-    """From rounding the large tensors around each operator; in a big graph, several at once."""
+    """Measure the output noise from rounding the large tensors around each operator."""
     graph, dtype = recipe.model.main, recipe.scheme.default.activations
     spans, changes = recipe.clamped(dtype).spans, []
     for op in operators:

@@ -20,13 +20,15 @@ _STEPS = 255
 
 @dataclass(frozen=True)
 class Histogram:
+    """The distribution of the values in a group of tensors that share a grid."""
+
     span: Range
     shares: Array
-    """Of all elements, those in each bin. Exact zeros are in none: they never round or clip."""
+    """Each bin has this share of the elements. Exact zeros never round or clip, so are in none."""
     overshoots: Array
-    """Below and above, by how much a new sample that leaves the span will do so on average."""
+    """A new sample that leaves the span does so by this much on average, below and above."""
     rarity: float
-    """The share of the elements that count as doing so."""
+    """This share of the elements is expected to leave the span."""
 
     @property
     def centres(self) -> Array:
@@ -84,7 +86,7 @@ class Histogram:
 
 
 def histograms(model: Model, samples: Samples, groups: Sequence[Group]) -> list[Histogram]:
-    """One for each group, over the span of its grid. Values outside count at the ends."""
+    """Count a histogram for each group over its grid's span. Values outside count at the ends."""
     if not groups:
         return []
     samples = samples.spread(TUNING.histogram_samples)
@@ -121,7 +123,7 @@ def histograms(model: Model, samples: Samples, groups: Sequence[Group]) -> list[
 
 
 def _spread(values: Array, index: int) -> Array:
-    """The stride shares no factor with the tensor's sizes, so every channel has its turn."""
+    """Take an even subset, by a stride coprime to the size so that every channel has its turn."""
     stride = -(-len(values) // TUNING.histogram_elements) or 1
     while math.gcd(stride, len(values) or 1) > 1:
         stride += 1

@@ -13,7 +13,7 @@ from pipeline.graph import Array, Graph, Operator, Tensor
 
 
 def squares(op: Operator, channels: int) -> Array:
-    """A layer's squared weights, summed over the taps: [group, output, input]."""
+    """Sum an operator's squared weights over the taps, into [group, output, input]."""
     values = op.operands[1].values
     rows = values.reshape(len(values), -1, values.shape[-1])
     summed: Array = np.einsum("oti,oti->oi", rows, rows)
@@ -23,7 +23,7 @@ def squares(op: Operator, channels: int) -> Array:
 
 
 def gains(graph: Graph, sizes: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
-    """For the tensors with a size for each channel, the output noise from a unit of noise there."""
+    """Estimate, for each channel of the tensors in `sizes`, the output noise per unit of noise."""
     by_tensor: dict[Tensor, Array] = {}
     for op in reversed(graph.operators):
         for result in op.outputs:

@@ -35,7 +35,7 @@ def with_ranges(run: Run, samples: Samples, config: RefineConfig, recipe: Recipe
 
 
 def _free_groups(recipe: Recipe) -> list[Group]:
-    """Not those whose range an operator dictates, nor logits and masks, whose readers set it."""
+    """List the 8-bit groups whose range is free: not fixed by a kernel, nor logits or masks."""
     ranges, left_out = recipe.ranges, behind_proxies(recipe.model.main)
     left_out.update(ranges.unbounded)
     for tensor, (low, high) in recipe.clamped(recipe.scheme.default.activations).spans.items():

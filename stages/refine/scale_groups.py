@@ -1,7 +1,7 @@
 """Follows each channel from the operators that make it to the operators that read it.
 
-A group is a set of channels, in any number of tensors, that can only be scaled together. It runs
-through operators that commute with a positive factor, and any other operator fixes it.
+A scale group is a set of channels, in any number of tensors, that can only be scaled together. It
+runs through operators that commute with a positive factor, and any other operator fixes it.
 """
 
 from collections.abc import Mapping
@@ -18,8 +18,10 @@ _LINEAR = (Activation.NONE, Activation.RELU)
 
 
 class ScaleGroups:
+    """Numbers the scale groups of a model. Group FIXED holds the channels that cannot scale."""
+
     def __init__(self, model: Model, measured: set[Tensor], rooms: Mapping[Tensor, Array]) -> None:
-        """`rooms` lets groups run through some fused RELU6s: each channel's largest factor."""
+        """`rooms` gives the largest factor of each channel of the RELU6s that may be scaled."""
         self.rooms = rooms
         self.graph, self.measured, self.own = model.main, measured, sole_users(model)
         self.parents = [FIXED]
@@ -28,7 +30,7 @@ class ScaleGroups:
         self.absorbing: list[Operator] = []
         """The operators whose constants take up the factors."""
         self.quotients: dict[Tensor, tuple[Tensor, Tensor]] = {}
-        """Factors of a product that take up the difference: the product, and its other operand."""
+        """Each of these gates takes the factors of a product over those of its other operand."""
         for op in self.graph.operators:
             self.follow(op)
         self.fix(*self.graph.outputs)
@@ -37,7 +39,7 @@ class ScaleGroups:
         self.ids = {tensor: ids for tensor, ids in merged.items() if ids.any()}
 
     def spread(self, factors: Array) -> dict[Tensor, Array]:
-        """From a factor for each group, that of each channel in the tensors that change."""
+        """Turn a factor for each group into one for each channel of the tensors that change."""
         scales = {tensor: factors[ids] for tensor, ids in self.ids.items()}
         for tensor, pair in self.quotients.items():
             product, operand = (factors[self.of(t)] for t in pair)

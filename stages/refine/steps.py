@@ -28,7 +28,7 @@ from stages.refine.widening import with_wide_outputs, with_wide_variances
 
 @dataclass
 class Refine(RefineConfig, Stage):
-    """Ignores the user's layer settings, so that a solver's result, fed back, gives its model."""
+    """Refines a recipe without the layer settings, so a solver's result can be fed back."""
 
     needs = ("recipe", "data")
     makes = ("recipe",)
@@ -53,7 +53,7 @@ class Refine(RefineConfig, Stage):
 
     @property
     def _noise(self) -> Noise:
-        """What remains in the end: compensated rounding takes away most of the weights' noise."""
+        """The noise by which steps are scored. Compensated rounding removes most weight noise."""
         return Noise.activations if self.rounding else Noise.both
 
     def _operators(self, acceptance: Acceptance, recipe: Recipe) -> Recipe:

@@ -77,7 +77,7 @@ def _beyond_16_bits(recipe: Recipe, square: Operator, reduction: Operator) -> bo
 
 
 def _widened(recipe: Recipe, operators: list[Operator], *, floats: bool) -> Recipe:
-    """`floats` allows the operators that have no 16-bit kernel."""
+    """Give the operators 16 bits if they are small. `floats` admits those with no such kernel."""
     scheme, graph = recipe.scheme, recipe.model.main
     if 16 not in scheme.levels or scheme.default.activations.bits > 8:
         return recipe

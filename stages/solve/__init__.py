@@ -1,1 +1,1 @@
-"""Chooses the precision of each layer."""
+"""A solver chooses the mode of each layer."""

@@ -38,6 +38,8 @@ def depths(graph: Graph) -> tuple[dict[Operator, int], int]:
 
 @dataclass
 class Bisection(Solver):
+    """Searches for the depth at which to cut the model into a narrow and a wide side."""
+
     takes_sides = True
 
     def default_goal(self) -> Goal:
@@ -86,7 +88,7 @@ class Bisection(Solver):
         *,
         widest: bool,
     ) -> Layers | None:
-        """The cut that passes with the most wide layers, or with the fewest."""
+        """Find the passing cut with the most wide layers if `widest`, and else with the fewest."""
         model = search.recipe.model
         depth, deepest = depths(model.main)
         for op in reversed(model.operators):  # The layers of a body lie as deep as its caller.

@@ -24,7 +24,7 @@ DEFAULT_ROW, CONVERSION_ROW = "DEFAULT", "QUANTIZE"
 
 
 def stored_size(op: Operator, mode: Mode) -> int:
-    """What an operator's float constants take in a precision."""
+    """Count the bytes that an operator's float constants take in a mode."""
     constants = [tensor.size for tensor in op.operands if tensor.is_constant and tensor.is_float]
     weights = op.operands[1].size if op.macs and op.operands[1].is_constant else 0
     rest = sum(constants) - weights
@@ -48,7 +48,7 @@ class Costs:
 
 @dataclass(frozen=True)
 class MeasuredCosts(Costs):
-    """By operator type and level, the cost of a multiply-accumulate, or else an output element."""
+    """A user's table of costs per multiply-accumulate, or per output element if there is none."""
 
     path: Path = field(repr=False)
     rows: Mapping[str, Mapping[Level, float]]

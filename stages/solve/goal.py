@@ -35,7 +35,7 @@ class Goal(ABC):
 
     @abstractmethod
     def excess(self, score: Score, evaluator: "Evaluator") -> Array:
-        """[sample, condition]: the goal is met where each condition's mean is at most 0."""
+        """Return [sample, condition]. The goal is met where each condition's mean is at most 0."""
 
     @abstractmethod
     def limit(self, evaluator: "Evaluator") -> ErrorLimit:
@@ -49,13 +49,13 @@ class Goal(ABC):
         return bool(np.all(self.excess(score, evaluator).mean(0) + margin <= 0))
 
     def margin(self, score: Score, evaluator: "Evaluator", seen: Score) -> Array:
-        """By condition, a share of the mean's standard error. `seen` is the calibration score."""
+        """Return the safety margin of each condition. `seen` is the calibration score."""
         excess = self.excess(score, evaluator)
         margin: Array = TUNING.goal_margin * excess.std(0) / np.sqrt(max(len(excess) - 1, 1))
         return margin
 
     def largest_margin(self, evaluator: "Evaluator") -> Array:
-        """Half of the room that the widest model leaves: widening cannot remove its spread."""
+        """Cap the margin at half of what the widest model has to spare, so it stays in reach."""
         half: Array = np.maximum(-self.excess(evaluator.widest, evaluator).mean(0) / 2, 0)
         return half
 
@@ -81,7 +81,7 @@ class MaxError(Goal):
 
 
 class ErrorRatio(Goal):
-    """ONE's goal: this far from the wide model's error towards the narrow model's."""
+    """ONE's goal puts the MAE a share of the way from the wide model's to the narrow model's."""
 
     def excess(self, score: Score, evaluator: "Evaluator") -> Array:
         narrow, wide = _errors(evaluator.narrow), _errors(evaluator.wide)
@@ -103,7 +103,7 @@ class MinSqnr(Goal):
     heavy_tailed = True
 
     def margin(self, score: Score, evaluator: "Evaluator", seen: Score) -> Array:
-        """A whole standard error, from whichever samples spread more: few miss the rare ones."""
+        """Return one standard error of the set that spreads more: few samples miss outliers."""
         spreads = [self.excess(each, evaluator).std(0) for each in (score, seen)]
         margin: Array = np.maximum(*spreads) / np.sqrt(max(len(score.noise) - 1, 1))
         return margin
@@ -121,7 +121,7 @@ class MinSqnr(Goal):
 
 
 class Drop(Goal):
-    """A loss of top-1, or of the user's metric."""
+    """Bounds the loss of top-1 accuracy, or of the user's metric."""
 
     def excess(self, score: Score, evaluator: "Evaluator") -> Array:
         if not score.hits.size:

@@ -14,10 +14,10 @@ from pipeline.util.progress import bar
 
 
 class Hook:
-    """Errors are MAE on the calibration samples, and NaN where a solver measures none."""
+    """Watches a solver. Errors are MAE on the calibration samples, or NaN if none is measured."""
 
     def begin_solver(self, narrow_error: float, wide_error: float) -> None:
-        """The errors with every free layer narrow, and wide."""
+        """Receive the errors with every free layer narrow, and with every one wide."""
 
     def begin_iteration(self) -> None: ...
 

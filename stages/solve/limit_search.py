@@ -1,4 +1,4 @@
-"""Finds the lowest rung of a ladder on which the real model meets the goal."""
+"""Finds the loosest limit on the noise under which the real model meets the goal."""
 
 from dataclasses import dataclass
 from itertools import islice, product
@@ -16,13 +16,15 @@ _SURVEYED = (*TUNING.survey_steps, TUNING.last_step)
 
 @dataclass
 class LimitSearch:
+    """Scores the program's choices at the steps of the noise limit. A higher step is stricter."""
+
     search: Search
     limits: NoiseLimits
     tried: list[Layers]
     """Every choice that was measured is added."""
 
     def cheapest(self, step: int) -> Array:
-        """One beyond the budget stands for the top one, which is the best within it."""
+        """Solve a step. If that breaks the budget, take the most exact choice within it."""
         variables = self.limits.cheapest(step)
         return self.cheapest(TUNING.last_step) if variables is None else variables
 
@@ -43,7 +45,7 @@ class LimitSearch:
         return self.search.meets(layers, deployed=deployed) and not self.search.over_budget(layers)
 
     def most_exact(self) -> Layers:
-        """For a budget alone."""
+        """Return the scored choice with the least error within the budget."""
         affordable = (layers for layers in self.tried if not self.search.over_budget(layers))
         return min(affordable, key=lambda layers: self.search.calibration.score(layers).mae)
 
@@ -66,7 +68,7 @@ class LimitSearch:
         return chosen
 
     def cheaper(self, high: int) -> Layers:
-        """Looks under a passing rung: errors can cancel, which the program's sum cannot know."""
+        """Try choices under the passing step `high`: errors can cancel, which no sum predicts."""
         search, limits, program = self.search, self.limits, self.limits.program
         work = work_of(search.recipe.model.operators, len(search.calibration.scorer.samples))
         trials, looks = min(int(TUNING.trial_work // work), TUNING.max_trials), TUNING.max_trials
@@ -74,9 +76,8 @@ class LimitSearch:
             trials = min(trials, int(TUNING.held_back_work // work))
             looks = TUNING.max_looks if trials >= TUNING.min_trials else 0
         best, least = self.cheapest(high), value_of(program.cost, limits.coarsest)
-        steps = range(max(high - TUNING.cheaper_steps, 1), high)[
-            :: 1 if trials > TUNING.cheaper_steps else -1
-        ]
+        reach = TUNING.cheaper_steps
+        steps = range(max(high - reach, 1), high)[:: 1 if trials > reach else -1]
         for variant, step in islice(product(range(TUNING.max_trials), steps), 2 * trials):
             if not trials or not looks:
                 break

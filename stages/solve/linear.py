@@ -36,6 +36,8 @@ def _scaled(linear: Linear) -> Linear:
 
 
 class System:
+    """An integer program that grows one variable at a time."""
+
     def __init__(self) -> None:
         self.binary = [False]
         self.rows: list[Linear] = []
@@ -47,7 +49,7 @@ class System:
         return {len(self.binary) - 1: 1.0}
 
     def largest(self, options: Iterable[Linear]) -> Linear:
-        """The largest of 0 and some expressions that are at most 1, once it is minimized."""
+        """Add a variable that, minimized, is the largest of 0 and some expressions up to 1."""
         distinct = {tuple(sorted(x.items())): x for x in options if max(x.values(), default=0) > 0}
         if not distinct or ONE in distinct.values():
             return ONE if distinct else {}
@@ -58,7 +60,7 @@ class System:
         return {variable: 1.0}
 
     def completed(self, choices: Array) -> Array:
-        """All variables, from the binary ones."""
+        """Compute all variables from the binary ones."""
         variables = np.where(self.binary, np.rint(choices), 0.0)
         variables[0] = 1
         for variable, options in self._options.items():
@@ -66,7 +68,7 @@ class System:
         return variables
 
     def minimize(self, objective: Linear, limits: Sequence[tuple[Linear, float]]) -> Array | None:
-        """The variables, or None if nothing keeps each expression under its limit."""
+        """Return the best variables, or None if nothing keeps each expression under its limit."""
         import highspy
 
         count, highs = len(self.binary), highspy.Highs()  # type: ignore[no-untyped-call]
@@ -77,8 +79,7 @@ class System:
         costs, weights = np.zeros(count), _scaled({i: x for i, x in objective.items() if i})
         costs[list(weights)] = list(weights.values())
         columns = np.arange(count, dtype=np.int32)
-        highs.addVars(count, (columns == 0).astype(float), np.ones(count))
-        highs.changeColsCost(count, columns, 1e4 * costs)
+        highs.addCols(count, 1e4 * costs, columns == 0, np.ones(count), 0, [], [], [])
         highs.changeColsIntegrality(count, columns, np.array(self.binary, np.uint8))
         rows = [*self.rows, *(_scaled(minus(linear, {0: limit})) for linear, limit in limits)]
         starts = np.cumsum([0, *map(len, rows)], dtype=np.int32)

@@ -29,7 +29,7 @@ class NoiseLimits:
         self.budget_rows = {key: self.program.budget_rows(key) for key in search.budget.limits}
 
     def _noise_rows(self) -> list[Linear]:
-        """One for each part of the outputs, or one that follows their mean absolute error."""
+        """Express the noise of each part of the outputs, or for other goals their MAE."""
         evaluator, noises = self.search.calibration, self.program.noises
         score = evaluator.score(self.program.layers(self.coarsest))
         predicted = np.array([value_of(noise, self.coarsest) for noise in noises]) + 1e-30
@@ -45,7 +45,7 @@ class NoiseLimits:
         return max(value_of(row, variables) for row in self.rows)
 
     def cheapest(self, step: int, variant: int = 0) -> Array | None:
-        """None if it lies beyond the budget. Other variants are nearly as cheap, and differ."""
+        """Solve a step, or return None beyond the budget. A variant above 0 perturbs the costs."""
 
         def solve() -> Arrays:
             variables = self._within_budget(step, variant)

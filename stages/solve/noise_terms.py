@@ -86,7 +86,7 @@ def _entry_terms(search: Search, modes: Sequence[Mode]) -> list[NoiseTerm]:
 
 
 def _inner_terms(search: Search) -> list[NoiseTerm]:
-    """No probe reaches into a branch or a loop, so its layers go narrow in a model that is not."""
+    """Measure the layers of branches and loops, which no probe reaches, by narrowing them alone."""
     model, evaluator = search.recipe.model, search.calibration
     inner = {op.layer for op in set(model.operators) - set(model.main.operators)}
     layers = [layer for layer in search.free if layer in inner]
@@ -161,7 +161,7 @@ def _rounded_constants(plan: Plan, op: Operator) -> dict[int, Tensor]:
 
 
 def _noises(search: Search, changes: list[Change], samples: Samples) -> Array:
-    """In the steering outputs, scaled so that all together are the narrow model's real noise."""
+    """Measure each change at the proxy outputs, scaled to add up to the narrow model's noise."""
     model, last = search.recipe.model, behind_proxies(search.recipe.model.main)
     direct = np.array([not last.isdisjoint(change.rounding) for change in changes], bool)
     noises = np.zeros((len(changes), len(search.calibration.scorer.parts)))

@@ -23,7 +23,7 @@ class Match(NamedTuple):
 
 
 def _axes(op: Operator) -> set[int]:
-    """What a reduction reduces, less the axes of size 1."""
+    """Return the axes that a reduction removes, less those of size 1."""
     operand, axes = op.operands
     require(axes.is_constant and operand.shape)
     return {axis % len(operand.shape) for axis in axes.values.flat if operand.shape[axis] != 1}
@@ -63,6 +63,8 @@ def softmax(match: Matcher, div: Operator) -> Match:
 
 @dataclass
 class Pattern(Solver):
+    """Widens the sensitive operators of each LayerNorm and softmax, without measuring."""
+
     layernorm: bool = True
     softmax: bool = True
 

@@ -56,6 +56,7 @@ class Evaluator:
 
     @property
     def widest(self) -> Score:
+        """The score with every free layer in the mode with the most bits, which may be float."""
         return self.score(self.search.uniform(self.search.finest))
 
 
@@ -102,7 +103,7 @@ class Search:
         return self._known[key]
 
     def recipe_for(self, modes: Iterable[Mode]) -> Recipe:
-        """The recipe, once it has calibrated weights for these modes."""
+        """Return the recipe, after calibrating its weights for these modes."""
         self.recipe = with_calibrated_weights(self.memo, self.recipe, self.data.calibration, modes)
         return self.recipe
 
@@ -115,7 +116,7 @@ class Search:
         return [name for name in dict.fromkeys(layers) if name not in taken]
 
     def _allowed(self, mode: Mode) -> set[str]:
-        """The free layers that may have a precision, which must not make one float unasked."""
+        """List the free layers that may have a mode, which must not make one float unasked."""
         recipe, layers = self.recipe, set(self.free)
         if 32 in self.levels:
             return layers
@@ -126,7 +127,7 @@ class Search:
         }
 
     def choice(self, wanted: Layers) -> dict[str, Mode]:
-        """Of the wanted modes, those that are allowed and not the default.
+        """Keep those of the wanted modes that are allowed and not the default.
 
         Layers that share a weight get one mode, the most exact that is wanted for any of them.
         """
@@ -157,7 +158,7 @@ class Search:
 
     @cached_property
     def calibration(self) -> Evaluator:
-        """The simulation on the calibration samples, which calibrates the search."""
+        """Simulates choices on the calibration samples, which guide the search."""
         samples = self.data.calibration or self.data.validation
         if samples is None:
             raise UserError(
@@ -168,14 +169,14 @@ class Search:
 
     @cached_property
     def held_back(self) -> Evaluator:
-        """The simulation on the held-back samples."""
+        """Simulates choices on the held-back samples."""
         if self.data.validation is None:
             return self.calibration
         return Evaluator(self, "held back", self.data.validation, Session.simulating)
 
     @cached_property
     def deployed(self) -> Evaluator:
-        """The target's runtime on the held-back samples."""
+        """Runs choices on the target's runtime, with the held-back samples."""
         runtime = self.recipe.scheme.target.runtime
         if runtime.is_simulated:
             return self.held_back
@@ -247,7 +248,7 @@ class Search:
         return goal.met(score, evaluator, np.minimum(margin, goal.largest_margin(simulated)))
 
     def settle(self, *tried: Layers) -> Layers:
-        """For a search that found nothing: a choice that lacks only the margin, or the failure."""
+        """Return the best tried choice if it lacks only the margin, or raise the goal's failure."""
 
         def distance(layers: Layers) -> tuple[float, float]:
             short = self.shortfall(self.calibration, layers)
@@ -269,13 +270,13 @@ class Search:
         return Solution(recipe, layers, None, self.budget, self.by_sensitivity, self.sensitivity)
 
     def shortfall(self, evaluator: Evaluator, layers: Layers) -> float:
-        """At most 0 where the goal is met."""
+        """Return how far a choice misses the goal, which is at most 0 where it is met."""
         assert self.goal is not None
         return float(self.goal.excess(evaluator.score(layers), evaluator).mean(0).max())
 
 
 def out_of_reach(search: Search, best: Layers, evaluator: Evaluator) -> UserError:
-    """`evaluator` is the one on which the best choice falls furthest short."""
+    """Explain a missed goal. `evaluator` is the one on which the best choice does worst."""
     goal, score, result = search.goal, evaluator.score(best), search.build(best)
     assert goal is not None
     held = evaluator is not search.calibration and search.data.validation is not None

@@ -25,6 +25,8 @@ from stages.solve.solver import Solver
 
 @dataclass
 class Sensitivity(Solver):
+    """Measures each rounding's noise, and picks the cheapest modes that meet the goal."""
+
     @cached_property
     def costs(self) -> Costs:
         path = self.cost_table
@@ -78,7 +80,7 @@ class Sensitivity(Solver):
 
 
 def shares(terms: list[NoiseTerm], target: Target) -> dict[str, dict[str, float]]:
-    """By layer, its activations' and its constants' shares of the noise at 8 bits."""
+    """Return each layer's shares of the 8-bit noise, from its activations and its constants."""
     terms = [term for term in terms if str(target.levels[8]) in term.modes]
     total = sum(float(term.noise.sum()) for term in terms) or 1.0
     by_layer: dict[str, dict[str, float]] = {}
@@ -89,7 +91,7 @@ def shares(terms: list[NoiseTerm], target: Target) -> dict[str, dict[str, float]
 
 
 def write_front(search: Search, tried: list[Layers], chosen: Layers, model_path: str) -> None:
-    """Of the measured choices, those that no other beats in both error and cost, and the result."""
+    """Write the result, and the scored choices that no other beats in both error and cost."""
     points = [(search.figures(layers), layers) for layers in tried]
     costs = ("wide_mac_share", "wide_activation_share", "weight_bytes")
 

@@ -54,7 +54,7 @@ class Solver(SolverConfig, Stage):
     unkeyed = ("visq_file", "cost_table", *borrows)
 
     def solve(self, search: Search) -> Layers:
-        """The precision of each layer that leaves the default."""
+        """Return the mode of each layer that leaves the default."""
         raise NotImplementedError
 
     def default_goal(self) -> Goal | None:
@@ -121,7 +121,7 @@ class Solver(SolverConfig, Stage):
 
 @dataclass
 class NoSolver(Solver):
-    """Every layer has the default precision, or the one that the user gave it."""
+    """Every layer has the default mode, or the one that the user gave it."""
 
     def solve(self, search: Search) -> Layers:
         if self.qerror_ratio is not None:  # No error, as one sweep may cover several solvers.
