@@ -100,8 +100,8 @@ class Bisection(Solver):
 
         def attempt(cut: int) -> bool:
             side = {op.layer: wide for op, d in depth.items() if (d <= cut if front else d >= cut)}
-            layers = {name: mode for name, mode in narrow.items() if name not in side}
-            layers |= search.choice(side)
+            rest = {name: mode for name, mode in narrow.items() if name not in side}
+            layers = search.choice(rest | side)  # In one call, as a cut may part a weight's users.
             search.step(layers)
             tried[cut] = layers if passes(layers) else None
             return tried[cut] is not None
