@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from pipeline.errors import UserError
 from pipeline.graph import DType, Tensor
 from pipeline.targets.circle import Circle
 from pipeline.targets.litert import LiteRT
+from tests.support.hard_cases import check_hard_case
 from tests.support.in_memory import quantized, samples_of, worst_sqnr
 from tests.support.kernel_cases import INT, CaseNet
 from tests.support.nets import RELU, RELU6, codes
-from tests.support.shared import SHARED, folders, needs_shared, tool
+from tests.support.shared import folders, needs_shared
 
 TARGETS = pytest.mark.parametrize("target", [Circle(), LiteRT()], ids=lambda t: t.name)
 LOWEST = float(np.finfo(np.float32).min)
@@ -270,8 +270,8 @@ def test_a_row_of_zeros_is_safe_at_any_mix_of_widths(target):
     arrays = n.samples(8)
     pad_rows(arrays)
     adding, root = (op.layer for op in model.operators if op.code in ("ADD", "RSQRT"))
-    precisions = [target.mode(dtype) for dtype in (*target.integer_modes, DType.float32)]
-    for layers in ({adding: a, root: b} for a in precisions for b in precisions):
+    modes = [target.mode(dtype) for dtype in (*target.integer_modes, DType.float32)]
+    for layers in ({adding: a, root: b} for a in modes for b in modes):
         result = quantized(model, samples_of(arrays), target, layers)
         assert worst_sqnr(model, result, samples_of(arrays)) > 30, layers
 
@@ -375,9 +375,9 @@ def test_a_long_sum_does_not_overflow(target):
     x = n.drawn(lambda x: 1 + 0.01 * x, 1, 150_000)
     made = n.dense(x, 2, weights=np.ones((2, 150_000)), bias=None)
     result = check(target, n, made, widths=[8])
-    source, weights, *_ = result.operators[codes(result).index("FULLY_CONNECTED")].inputs
+    data, weights, *_ = result.operators[codes(result).index("FULLY_CONNECTED")].inputs
     assert np.abs(weights.values.sum(1) / weights.grid.scale).max() * 255 < 2**31
-    assert source.dtype.bits == 8
+    assert data.dtype.bits == 8
 
 
 @TARGETS
@@ -404,13 +404,4 @@ def test_one_tensor_as_both_operands(target):
 @pytest.mark.parametrize("target", ["circle", "litert"])
 @pytest.mark.parametrize("name", folders("cases"))
 def test_hard_case(run, name, target):
-    folder, scorer = SHARED / "cases" / name, tool("score_case")
-    expected = scorer.expectation(folder)
-    paths = f"model.path={folder / 'model.tflite'}", f"data.path={folder / 'calibration.npz'}"
-    if "refuse" in expected:
-        with pytest.raises(UserError, match=expected["refuse"]):
-            run(*paths, f"target={target}", "solver=none")
-    else:
-        path = run(*paths, f"target={target}", "solver=none").path
-        passed, detail = scorer.measure(folder, path, expected["min_sqnr_db"])
-        assert passed, detail
+    check_hard_case(run, name, f"target={target}", "solver=none")

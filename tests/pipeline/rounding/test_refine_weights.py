@@ -1,4 +1,4 @@
-"""Layers as matrix products, compensated rounding, bias correction and 4-bit weights."""
+"""Operators as matrix products, compensated rounding, bias correction and 4-bit weights."""
 
 import itertools
 from dataclasses import replace
@@ -28,8 +28,8 @@ def assert_patches_give_the_output(n, output):
     patches = Patches(op, 0)
     patches.count = 10**6
     matrix = patches.matrix(op.operands[1].values)
-    found = patches.joined([patches.take(0, values)]) @ matrix.mT
-    np.testing.assert_allclose(found.swapaxes(0, 1).reshape(expected.shape), expected, atol=1e-4)
+    product = patches.joined([patches.take(0, values)]) @ matrix.mT
+    np.testing.assert_allclose(product.swapaxes(0, 1).reshape(expected.shape), expected, atol=1e-4)
     np.testing.assert_array_equal(patches.weights(matrix), op.operands[1].values)
 
 
@@ -79,8 +79,8 @@ def test_patches_of_dense_layers():
 def test_compensated_rounding_beats_the_nearest(dtype, granularity):
     n = Net()
     inputs = n.normal(2000, 8) @ n.normal(8, 80) + n.normal(2000, 80, std=0.3)
-    weights, precision = n.normal(12, 80), Mode(DType.int8, dtype, granularity)
-    integers, grid = compensated(weights[None], (inputs.T @ inputs)[None], precision, 0)
+    weights, mode = n.normal(12, 80), Mode(DType.int8, dtype, granularity)
+    integers, grid = compensated(weights[None], (inputs.T @ inputs)[None], mode, 0)
     nearest = round_weights(constant("", weights), (dtype, granularity), 0).values
     ours, plain = (np.std(inputs @ (x - weights).T) for x in (grid.real(integers[0]), nearest))
     assert ours < 0.4 * plain
@@ -100,21 +100,24 @@ def test_bias_correction_restores_the_mean_output(bias):
     model, values = n.model(n.dense(n.input(1, 32), 6, bias=bias)), 3 + n.normal(50, 1, 32)
     samples = samples_of({"x": values})
     recipe = recipe_of(model, samples, LiteRT(), weight_bits=4)
-    [op], precision = model.operators, recipe.scheme.default
-    [fitted] = calibrate_weights(
-        replace(recipe, rounding=Rounding(correct_bias=True)), samples, precision
+    [op], mode = model.operators, recipe.scheme.default
+    [calibrated] = calibrate_weights(
+        replace(recipe, rounding=Rounding(correct_bias=True)), samples, mode
     )
-    plain = recipe.rounded(op, precision)
+    plain = recipe.rounded(op, mode)
 
     def shift(weights, bias):
         return values.mean((0, 1)) @ weights.values.T + (0 if bias is None else bias)
 
-    exact, better = shift(op.inputs[1], plain.bias), corrected(op, plain, fitted.mean, fitted.mean)
+    exact, better = (
+        shift(op.inputs[1], plain.bias),
+        corrected(op, plain, calibrated.mean, calibrated.mean),
+    )
     assert np.abs(shift(plain.weights, plain.bias) - exact).max() > 0.1
     np.testing.assert_allclose(shift(better.weights, better.bias), exact, atol=1e-4)
 
 
-def every_layer(folder):
+def every_weighted_operator(folder):
     n = Net()
     x = n.depthwise(n.conv(n.input(1, 4, 4, 4), 16, 3, act=RELU), name="depthwise")
     x = n.dense(n.reshape(n.deconv(x, 4), [1, 256]), 64)
@@ -128,7 +131,7 @@ def weight_types(model):
 
 
 def test_4_bit_weights_are_packed_and_right_on_litert(run, tmp_path):
-    files, model, images = every_layer(tmp_path)
+    files, model, images = every_weighted_operator(tmp_path)
     narrow, eight = run(*files, "quantize.weight_bits=4"), run(*files)
     plain = run(*files, "quantize.weight_bits=4", "refine=none")
     assert weight_types(narrow.model) == ["int4", "int4", "int8", "int4"]
@@ -141,7 +144,7 @@ def test_4_bit_weights_are_packed_and_right_on_litert(run, tmp_path):
 
 
 def test_a_16_bit_depthwise_layer_keeps_8_bit_weights(run, tmp_path):
-    files, _, _ = every_layer(tmp_path)
+    files, _, _ = every_weighted_operator(tmp_path)
     outcome = run(*files, "quantize.weight_bits=4", "quantize.output_model_dtype=int16")
     assert weight_types(outcome.model) == ["int4", "int8", "int8", "int4"]
     assert outcome.sqnr > 20

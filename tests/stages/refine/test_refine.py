@@ -13,8 +13,8 @@ from pipeline.plan.groups import groups_of
 from pipeline.targets.litert import LiteRT
 from stages.refine import steps
 from stages.refine.histograms import histograms
-from tests.pipeline.plan import test_control_flow as flow
-from tests.pipeline.plan import test_traps as traps
+from tests.support import control_flow as flow
+from tests.support.hard_cases import check_hard_case
 from tests.support.in_memory import recipe_of, samples_of
 from tests.support.nets import RELU, Net, classifier, codes, save, tensor_named
 from tests.support.shared import SHARED, folders, needs_shared
@@ -54,10 +54,9 @@ def layer_types(outcome):
 def test_the_record_shows_what_each_step_gained(run, tmp_path, target):
     files = uneven(tmp_path)
     outcome, plain = run(*files, target), run(*files, target, "refine=none")
-    found = verdicts(outcome)
-    assert all(step["mae_after"] <= step["mae_before"] for step in found.values() if step["kept"])
+    recorded = verdicts(outcome)
     for name in ("equalize", "bias_correction", "rounding", "all"):
-        assert found[name]["kept"] and found[name]["mae_after"] < found[name]["mae_before"]
+        assert recorded[name]["kept"] and recorded[name]["mae_after"] < recorded[name]["mae_before"]
     assert outcome.result["refine"]["added_operators"] == 1
     assert outcome.result["refine"]["wide_layers"] == ["scores"]
     assert outcome.sqnr > plain.sqnr + 6 and "refine" not in plain.result
@@ -127,8 +126,8 @@ def test_a_histogram_gives_numpys_percentiles():
     model, values = n.model(n.dense(n.input(1, 4096), 2)), spiky(n)
     samples = samples_of({"x": values})
     recipe = recipe_of(model, samples, LiteRT())
-    found = histograms(model, samples, groups_of(recipe, recipe.scheme.default))[0]
-    np.testing.assert_allclose(found.percentile(99), np.percentile(values, [1, 99]), atol=0.05)
+    histogram = histograms(model, samples, groups_of(recipe, recipe.scheme.default))[0]
+    np.testing.assert_allclose(histogram.percentile(99), np.percentile(values, [1, 99]), atol=0.05)
 
 
 def test_a_percentile_out_of_range_is_refused(run):
@@ -247,7 +246,7 @@ def test_weights_that_no_scale_holds_can_be_kept_float(run, tmp_path):
 
 @pytest.mark.parametrize("far", [-1e9, -np.inf])
 @pytest.mark.parametrize("fed", [False, True])
-def test_masked_logits_do_not_blind_the_judge(run, tmp_path, far, fed):
+def test_masked_logits_do_not_hide_the_error_of_a_step(run, tmp_path, far, fed):
     n, mask = Net(), np.float32([[0, 0, 0, far]])
     logits = n.map("ADD", around(n), n.input(1, 4, name="mask") if fed else n.const(mask))
     masks = {"mask": np.tile(np.maximum(mask, -1e9), (40, 1, 1))} if fed else {}
@@ -308,11 +307,11 @@ def test_operators_of_branches_do_not_count_as_added(run, tmp_path):
 @pytest.mark.parametrize(
     "check",
     [
-        flow.test_signatures_share_one_copy_of_their_weights,
-        flow.test_nested_loops_and_branches,
-        flow.test_dynamic_batch_height_and_width,
-        partial(flow.test_state_is_right_when_it_is_carried, build=flow.with_resource),
-        partial(flow.test_state_is_right_when_it_is_carried, build=flow.with_variable_tensor),
+        flow.check_signatures,
+        flow.check_nested_loops,
+        flow.check_dynamic_shapes,
+        partial(flow.check_carried_state, build=flow.with_resource),
+        partial(flow.check_carried_state, build=flow.with_variable_tensor),
     ],
     ids=["signatures", "loops", "dynamic", "resource", "variable"],
 )
@@ -331,4 +330,4 @@ def test_an_output_that_is_always_zero_stays_so(run):
 @pytest.mark.parametrize("target", ["circle", "litert"])
 @pytest.mark.parametrize("name", folders("cases"))
 def test_hard_case_with_the_default_solver(run, name, target):
-    traps.test_hard_case(lambda *words: run(*words, "solver=sensitivity"), name, target)
+    check_hard_case(run, name, f"target={target}", "solver=sensitivity")

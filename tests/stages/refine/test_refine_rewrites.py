@@ -1,4 +1,4 @@
-"""Fusion, gates and equalization leave the float function as it is. No judge stands between."""
+"""Fusion, gates and equalization leave the float function as it is. No step is rejected here."""
 
 from collections import Counter
 from dataclasses import replace
@@ -201,7 +201,7 @@ def test_random_graphs_keep_their_function(target):
     assert seen["scaled"] > count * 0.8 and seen["gated"] > count * 0.2 and seen["fused"] > 2
 
 
-def test_a_gate_shaped_layer_that_is_squared():
+def test_a_gate_shaped_operator_that_is_squared():
     n = Blocks()
     x = n.scaler(n.input(*SHAPE))
     model, samples = n.model(n.convolved(n.map("MUL", x, x), act=0)), samples_of(n.samples(8))

@@ -1,4 +1,4 @@
-"""The integer program against exhaustive search, and the samples that confirm its choice."""
+"""The integer program against exhaustive search."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -6,13 +6,11 @@ from itertools import product
 import numpy as np
 import pytest
 
-from pipeline.formats.flatbuffer.reader import read_model
 from stages.solve.costs import Costs
 from stages.solve.linear import value_of
 from stages.solve.noise_terms import measure_noise
 from stages.solve.program import Program
 from stages.solve.solver import Solver
-from tests.support.in_memory import deployed
 from tests.support.nets import RELU, Net
 
 SEARCHES = []
@@ -66,12 +64,12 @@ def wide_share_by_hand(search, levels):
 def test_the_program_finds_what_exhaustive_search_finds(run, tmp_path, seed, target, levels):
     solver = "solver=none", f"solver._target_={__name__}.Onlooker", f"solver.levels={levels}"
     run(*residual(tmp_path, seed), f"target={target}", "refine=none", *solver)
-    search, sources = SEARCHES.pop()
-    program = Program(search, list(search.levels.values()), sources, Costs())
+    search, terms = SEARCHES.pop()
+    program = Program(search, list(search.levels.values()), terms, Costs())
 
     def by_hand(choice):
         share = wide_share_by_hand(search, choice)
-        return cost_by_hand(search, choice), noise_by_hand(search, sources, choice), share
+        return cost_by_hand(search, choice), noise_by_hand(search, terms, choice), share
 
     def solved(objective, *limits):
         layers = program.layers(program.solve(objective, limits))
@@ -86,31 +84,20 @@ def test_the_program_finds_what_exhaustive_search_finds(run, tmp_path, seed, tar
     )
     for part in (0.9, 0.6, 0.3, 0.1, 0.02):
         limit = noise.min() + part * np.ptp(noise)
-        found = solved(program.cost, (program.noises[0], limit))
-        assert found[1] <= limit and found[0] == pytest.approx(cost[noise <= limit].min())
-        found = solved(program.noises[0], (program.budget_rows("max_wide_share")[0], part))
-        assert found[2] <= part and found[1] == pytest.approx(noise[share <= part].min(), rel=1e-4)
+        best = solved(program.cost, (program.noises[0], limit))
+        assert best[1] <= limit and best[0] == pytest.approx(cost[noise <= limit].min())
+        best = solved(program.noises[0], (program.budget_rows("max_wide_share")[0], part))
+        assert best[2] <= part and best[1] == pytest.approx(noise[share <= part].min(), rel=1e-4)
     assert program.solve(program.cost, [(program.noises[0], -1e-3)]) is None
 
 
 def test_the_noises_add_up_to_about_the_real_one(run, tmp_path):
     solver = "solver=none", f"solver._target_={__name__}.Onlooker"
     run(*residual(tmp_path, 0), "target=circle", "refine=none", *solver)
-    search, sources = SEARCHES.pop()
+    search, terms = SEARCHES.pop()
     program, score = (
-        Program(search, list(search.levels.values()), sources, Costs()),
+        Program(search, list(search.levels.values()), terms, Costs()),
         search.calibration.narrow,
     )
     predicted = value_of(program.noises[0], program.extreme(min))
     assert predicted == pytest.approx(score.noise.sum() / score.signal.sum(), rel=0.4)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_one_sample_of_each_stretch_of_confidence_is_held_back(run, tmp_path, seed):
-    net = Net()
-    files = net.save(tmp_path, net.softmax(net.dense(net.input(1, 8), 4)), count=50)
-    held = run(*files, "refine=none", f"seed={seed}").result["data"]["held_back"]
-    session = deployed(read_model(tmp_path / "net.tflite"))
-    confidence = [session.run([x])[0].max() for x in np.load(tmp_path / "net.npz")["x0"]]
-    ranks = np.argsort(np.argsort(confidence))[held]
-    assert sorted(ranks // 5) == list(range(10))

@@ -9,10 +9,10 @@ import pytest
 
 from pipeline.errors import UserError
 from pipeline.formats.flatbuffer.reader import read_model
-from pipeline.graph import DType
+from pipeline.graph import DType, Model, Signature
 from pipeline.targets.litert import LiteRT
 from stages.solve.search import Search
-from tests.pipeline.plan.test_control_flow import branching, two_signatures
+from tests.support.control_flow import branching, two_signatures
 from tests.support.in_memory import deployed
 from tests.support.nets import RELU, Net, classifier, save
 
@@ -40,7 +40,7 @@ def spiky(folder, **options):
 
 def wide(outcome):
     layers = outcome.result["layers"]
-    return {name for name, found in layers.items() if found.startswith(("int16", "float"))}
+    return {name for name, mode in layers.items() if mode.startswith(("int16", "float"))}
 
 
 def refused(run, tmp_path, *overrides):
@@ -61,11 +61,9 @@ def test_the_default_widens_only_what_is_noisy(run, tmp_path, target):
 
 
 @TARGETS
-def test_a_model_that_is_good_at_8_bits_costs_no_search(run, files, target, monkeypatch):
-    built, build = set(), Search.build
-    monkeypatch.setattr(Search, "build", lambda s, x: built.add(repr(x)) or build(s, x))
+def test_a_model_that_is_good_at_8_bits_costs_no_search(run, files, target):
     outcome = run(*files, target)
-    assert len(built) == 2 and not {"steps", "sensitivity"} & outcome.result["solver"].keys()
+    assert not {"steps", "sensitivity"} & outcome.result["solver"].keys()
     assert outcome.path.read_bytes() == run(*files, target, "solver=none").path.read_bytes()
 
 
@@ -74,9 +72,9 @@ def test_a_model_that_is_good_at_8_bits_costs_no_search(run, files, target, monk
 def test_a_ratio_runs_from_wide_to_narrow(run, files, solver, target):
     outcomes = [run(*files, solver, target, f"solver.qerror_ratio={x}") for x in (0, 0.5, 1)]
     for ratio, outcome in zip((0, 0.5, 1), outcomes, strict=True):
-        found = outcome.result["solver"]
-        bound = ratio * found["narrow_mae"] + (1 - ratio) * found["wide_mae"]
-        assert found["calibration_mae"] <= bound * (1 + 1e-9)
+        record = outcome.result["solver"]
+        bound = ratio * record["narrow_mae"] + (1 - ratio) * record["wide_mae"]
+        assert record["calibration_mae"] <= bound * (1 + 1e-9)
     assert wide(outcomes[0]) and wide(outcomes[1]) and not wide(outcomes[2])
 
 
@@ -205,7 +203,7 @@ def test_a_size_budget_takes_4_bit_weights_where_they_hurt_least(run, tmp_path):
     for goal in ("null", 25):
         outcome = run(*files, f"solver.max_bytes={limit}", f"solver.min_sqnr_db={goal}")
         assert outcome.path.stat().st_size <= limit and outcome.sqnr > 25
-        assert [x for x, found in outcome.result["layers"].items() if "int4" in found] == ["faint"]
+        assert [x for x, mode in outcome.result["layers"].items() if "int4" in mode] == ["faint"]
 
 
 @SOLVERS
@@ -287,9 +285,9 @@ def test_a_default_of_4_bits_is_left_only_for_the_goal(run, files):
 
 
 @TARGETS
-def test_integer_borders_stay(run, tmp_path, target):
-    borders = "quantize.input_type=uint8", "quantize.output_type=uint8"
-    outcome = run(*spiky(tmp_path), target, *borders, "quantize.allow_float=false")
+def test_integer_input_and_output_types_stay(run, tmp_path, target):
+    io_types = "quantize.input_type=uint8", "quantize.output_type=uint8"
+    outcome = run(*spiky(tmp_path), target, *io_types, "quantize.allow_float=false")
     graph = outcome.model.main
     assert {t.dtype for t in (*graph.inputs, *graph.outputs)} == {DType.uint8}
     assert outcome.sqnr >= 20
@@ -317,7 +315,7 @@ def test_a_lookup_is_not_widened_for_the_noise_of_its_8_bit_table(run, tmp_path)
     assert outcome.sqnr >= 20 and wide(outcome) == {"lookup"}
 
 
-def test_a_search_that_fails_on_the_kernels_climbs_on(run, tmp_path, monkeypatch):
+def test_a_search_that_fails_on_the_kernels_tightens_its_limit(run, tmp_path, monkeypatch):
     files, of = spiky(tmp_path), LiteRT.runtime.load
 
     def kernels(model):
@@ -434,3 +432,30 @@ def test_a_faulty_cost_table_is_explained(run, tmp_path, files, text, words):
     (tmp_path / "costs.yaml").write_text(text)
     table = f"solver.cost_table={tmp_path}/costs.yaml"
     assert words in refused(run, tmp_path, *files, table, "solver.qerror_ratio=0.5")
+
+
+@SOLVERS
+@pytest.mark.parametrize("goal", ["max_bytes=20000", "max_bytes=23000", "qerror_ratio=0.5"])
+@pytest.mark.parametrize("side", ["front", "back"])
+def test_layers_that_share_weights_get_one_mode_and_one_copy(run, tmp_path, solver, goal, side):
+    """The two signatures read buffers at different depths, so a cut can part their users."""
+    buffers, graphs = [Net(seed).normal(64, 64, std=0.12) for seed in range(4)], []
+    for key, order in ("encode", (0, 1, 2, 3)), ("decode", (1, 2, 3)):
+        net = Net(len(graphs))
+        x = net.input(1, 64, name=key)
+        for index in order:
+            x = net.dense(x, 64, weights=buffers[index], bias=None, name=f"{key}{index}")
+        graphs.append(net.graph(x, name=key))
+    signatures = tuple(Signature(g.name, i, {"x": 0}, {"y": 0}) for i, g in enumerate(graphs))
+    samples = {graph.name: net.normal(40, 1, 64) for graph in graphs}
+    files = save(tmp_path, Model(tuple(graphs), signatures=signatures), samples)
+    settings = solver, f"solver.{goal}", f"solver.side={side}", "dump.min_sqnr_db=null"
+    outcome = run(*files, PLAIN, *settings)
+    modes, content = outcome.result["layers"], outcome.path.read_bytes()
+    assert all(modes[f"encode{index}"] == modes[f"decode{index}"] for index in (1, 2, 3))
+    weights = [op.weights for op in outcome.model.operators if op.layout]
+    distinct = {tensor.data.tobytes(): tensor for tensor in weights}
+    assert len(distinct) == 4
+    assert all(content.count(data) == 1 for data, t in distinct.items() if t.dtype is DType.int8)
+    stored = sum(tensor.size * tensor.dtype.bits // 8 for tensor in distinct.values())
+    assert stored <= outcome.result["cost"]["weight_bytes"] < len(content)

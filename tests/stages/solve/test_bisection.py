@@ -1,4 +1,4 @@
-"""Bisection and patterns, with the files that they read and write."""
+"""Bisection, with the files that it reads and writes."""
 
 import json
 from dataclasses import dataclass
@@ -8,13 +8,11 @@ import pytest
 
 from pipeline.errors import UserError
 from pipeline.formats.flatbuffer.reader import read_model
-from pipeline.graph import DType
-from pipeline.graph.match import matches
-from stages.solve import pattern
 from stages.solve.bisection import Bisection, depths
 from stages.solve.hooks import Hook
-from tests.support.nets import Net, classifier, tensor_named
+from tests.support.nets import Net, classifier
 from tests.support.shared import SHARED, corpus, needs_shared
+from tests.support.solver_files import final, wide_layers
 
 ONE = "experiment=one", "solver=bisection"
 AS_SEARCHED = "experiment=one calibrate.rounded_weights=false"
@@ -26,20 +24,11 @@ def files(tmp_path):
     return classifier(tmp_path)
 
 
-def final(outcome):
-    return outcome.directory / "solver" / "FinalConfiguration.mpq.json"
-
-
-def wide_layers(outcome):
-    layers = json.loads(final(outcome).read_text())["layers"] or []
-    return [layer["name"] for layer in layers if layer["dtype"] == "int16"]
-
-
 def test_depth_counts_split_outputs_and_graph_outputs():
     net = Net()
     first, second = net.split(net.map("ABS", net.input(1, 4)), 1, 2)
-    found, deepest = depths(net.graph(net.map("ADD", first, second)))
-    assert (list(found.values()), deepest) == ([1, 2, 4], 5)
+    depth, deepest = depths(net.graph(net.map("ADD", first, second)))
+    assert (list(depth.values()), deepest) == ([1, 2, 4], 5)
 
 
 @pytest.mark.parametrize("side", ["front", "back"])
@@ -92,10 +81,10 @@ def test_hooks_are_called_in_order(run, files):
     ],
 )
 def test_the_final_configuration_rebuilds_the_model(run, files, search, again):
-    found = run(*files, *search.split(), "solver=bisection")
-    assert wide_layers(found)
-    rebuilt = run(*files, *again.split(), f"quantize.quant_config={final(found)}")
-    assert rebuilt.path.read_bytes() == found.path.read_bytes()
+    solved = run(*files, *search.split(), "solver=bisection")
+    assert wide_layers(solved)
+    rebuilt = run(*files, *again.split(), f"quantize.quant_config={final(solved)}")
+    assert rebuilt.path.read_bytes() == solved.path.read_bytes()
 
 
 @needs_shared
@@ -151,61 +140,3 @@ class TestVisq:
             run(*files, *ONE, f"solver.visq_file={tmp_path / 'e.json'}")
         record = json.loads((tmp_path / "run0" / "result.json").read_text())
         assert "calibrate" not in record["stage_seconds"]
-
-
-def layernorm(net, x, *, centre_of=None):
-    d = net.map("SUB", x, net.reduce("MEAN", centre_of or x, [2], keep=True))
-    variance = net.reduce("MEAN", net.map("MUL", d, d), [2], keep=True)
-    return net.map("MUL", net.map("RSQRT", net.map("ADD", 1e-5, variance)), d)
-
-
-def softmax(net, x, axis=2):
-    e = net.map("EXP", net.map("SUB", x, net.reduce("REDUCE_MAX", x, [axis], keep=True)))
-    return net.add("DIV", [e, net.reduce("SUM", e, [axis], keep=True)], x.shape, "DivOptions")
-
-
-class TestPattern:
-    @pytest.fixture
-    def files(self, tmp_path):
-        net = Net()
-        x = net.dense(net.dense(net.input(1, 4, 8), 8, act=1), 8)
-        return net.save(tmp_path, softmax(net, layernorm(net, x)))
-
-    @pytest.mark.parametrize(
-        ("overrides", "expected"),
-        [
-            ([], ["MUL", "MEAN", "ADD", "RSQRT", "SUB", "EXP"]),
-            (["solver.softmax=false"], ["MUL", "MEAN", "ADD", "RSQRT"]),
-            (["solver.layernorm=false"], ["SUB", "EXP"]),
-        ],
-    )
-    def test_a_recorded_model_needs_no_data(self, run, files, overrides, expected):
-        recorded = run(*files, "experiment=one", "dump.recorded=true").directory / "recorded.circle"
-        outcome = run(f"model.path={recorded}", "experiment=one", "solver=pattern", *overrides)
-        working = [op for op in outcome.model.operators if op.code != "QUANTIZE"]
-        assert [op.code for op in working if op.outputs[0].dtype is DType.int16] == expected
-        assert len(wide_layers(outcome)) == len(expected)
-        assert not (outcome.directory / "solver" / "errors.mpq.txt").exists()
-
-    @pytest.mark.parametrize("target", ["circle", "litert"])
-    def test_with_the_default_stages(self, run, files, target):
-        outcome = run(*files, "solver=pattern", f"target={target}")
-        assert outcome.result["solver"]["matches"] == {"layernorm": 1, "softmax": 1}
-        rsqrt = next(op for op in outcome.model.operators if op.code == "RSQRT")
-        assert tensor_named(outcome.model, rsqrt.name).dtype.bits > 8
-        assert outcome.sqnr > 20
-
-    def test_lookalikes_do_not_match(self):
-        net = Net()
-        x, other = net.input(1, 4, 8), net.input(1, 4, 8)
-        graph = net.graph(layernorm(net, x, centre_of=other), softmax(net, x, axis=1))
-        assert [*matches(graph, pattern.layernorm), *matches(graph, pattern.softmax)] == []
-
-    @needs_shared
-    @pytest.mark.parametrize(("name", "count"), [("deit_tiny", 25), ("tinybert", 5)])
-    def test_the_form_that_converters_write(self, name, count):
-        found = [
-            *matches(read_model(SHARED / "corpus" / name / "model.tflite").main, pattern.layernorm)
-        ]
-        wide = [[op.code for op in match.wide] for match in found]
-        assert wide == [["SQUARED_DIFFERENCE", "MEAN", "ADD", "RSQRT"]] * count
