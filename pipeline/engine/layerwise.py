@@ -1,4 +1,4 @@
-"""Runs a model layer by layer over a set of samples, so that layers can change on the way."""
+"""Runs a model piece by piece over a set of samples, so that operators can change on the way."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,28 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.analysis.liveness import Liveness
+from pipeline.config.tuning import TUNING
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Model, Operator, Tensor
 from pipeline.util.workers import each
 
-# The activations of all samples are held at cuts where they fit in this many bytes.
-HELD_BYTES = 96 * 2**20
-# More samples add little to a layer's statistics. The fewest are used whatever their size.
-MOST_SAMPLES, FEWEST_SAMPLES = 128, 8
-# A cut is held regardless after this many layers, or the work would grow with their square.
-_LONGEST_REPLAY = 4
-
 
 def affordable(model: Model, samples: Samples) -> Samples:
     """As many of the samples as can be held at most of the model's cuts."""
-    elements = np.percentile(Liveness(model.main).elements, 60)
-    return samples.spread(
-        int(np.clip(HELD_BYTES / (4 * elements + 1), FEWEST_SAMPLES, MOST_SAMPLES))
-    )
+    elements = np.percentile(Liveness(model.main).elements, TUNING.held_percentile)
+    count = TUNING.held_bytes / (4 * elements + 1)
+    return samples.spread(int(np.clip(count, TUNING.min_round_samples, TUNING.max_round_samples)))
 
 
 class Layerwise:
+    """Walks a model once, holding every sample's live activations at its latest cut."""
+
     def __init__(self, model: Model, samples: Samples) -> None:
         self.model, self.samples, self.live = model, samples, Liveness(model.main)
         self.operators = list(model.main.operators)
@@ -42,12 +37,12 @@ class Layerwise:
     def before(
         self, op: Operator, tensor: Tensor, reduce: Callable[[int, Array], Array]
     ) -> list[Array]:
-        """For each sample, `reduce` of an input of `op`. Operators must be asked for in order."""
+        """Return `reduce(index, values)` of an input of `op` by sample. Ask in running order."""
         stop, live = self.positions[op], self.live
         piece = live.piece(self.operators[self.cut : stop], self.cut)
         self.replays += 1
-        small = 4 * live.elements[stop] * len(self.samples) <= HELD_BYTES
-        advance = small or self.replays > _LONGEST_REPLAY
+        small = 4 * live.elements[stop] * len(self.samples) <= TUNING.held_bytes
+        advance = small or self.replays > TUNING.max_replays
         if not advance:
             piece = replace(piece, outputs=tuple(t for t in piece.outputs if t is tensor))
         session = Session.simulating(self.model, piece) if piece.outputs else None
@@ -66,7 +61,7 @@ class Layerwise:
                 self.held[index] = {t: values[t] for t in kept}
             return reduce(index, values[tensor])
 
-        found = list(each(step, range(len(self.samples))))
+        reduced = list(each(step, range(len(self.samples))))
         if advance:
             self.cut, self.replays = stop, 0
-        return found
+        return reduced

@@ -8,49 +8,51 @@ import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import accumulate, pairwise
+from operator import or_
 
 import numpy as np
 
 from pipeline.analysis.liveness import Liveness, divisible
 from pipeline.analysis.parts import output_parts
-from pipeline.engine.score import aligned
+from pipeline.config.tuning import TUNING
+from pipeline.engine.score import aligned, squared_sums
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Graph, Grid, Model, Operator, Tensor
 from pipeline.util.progress import track
 from pipeline.util.workers import each
 
-# Work is counted in multiply-accumulates, so that what a run tries depends on no clock. These are
-# the equivalents of moving an element, of running an operator or a piece, and of building one.
-_ELEMENT, _OPERATOR, _PIECE, _BUILD = 16, 20_000, 4_000_000, 20_000_000
-# The values at the cuts may take this much memory; more samples would hardly sharpen a figure.
-_KEPT_BYTES = 2**26
-_MOST_SAMPLES = 128
-
 Values = dict[Tensor, Array]
+_ZERO = np.zeros(1)
 
 
 def _run_work(op: Operator) -> int:
-    return op.macs + _ELEMENT * sum(tensor.size for tensor in op.outputs) + _OPERATOR
+    return op.macs + TUNING.element_work * sum(t.size for t in op.outputs) + TUNING.operator_work
 
 
 def work_of(operators: Sequence[Operator], samples: int) -> int:
-    """What it takes to build these operators and run them on some samples."""
-    return _BUILD * len(operators) + samples * (sum(map(_run_work, operators)) + _PIECE)
+    """Count the work, in multiply-accumulates, to build operators and run them on samples."""
+    run = sum(map(_run_work, operators)) + TUNING.piece_work
+    return TUNING.build_work * len(operators) + samples * run
 
 
 @dataclass(frozen=True)
 class Change:
+    """A change to a float model: grids onto which to round tensors, and other constants."""
+
     rounding: Mapping[Tensor, Grid] = field(default_factory=dict)
     inputs: Mapping[Operator, Mapping[int, Tensor]] = field(default_factory=dict)
-    """Other constants for some operators."""
+    """These constants replace some operators' inputs, by position."""
 
     def __or__(self, other: "Change") -> "Change":
         return Change({**self.rounding, **other.rounding}, {**self.inputs, **other.inputs})
 
 
 class Probe:
+    """Measures the output noise of changes to a float model, on the samples given to `load`."""
+
     def __init__(self, model: Model) -> None:
         self.model, self.graph = model, model.main
         operators = self.graph.operators
@@ -63,7 +65,7 @@ class Probe:
         self._signal = np.empty(0)
 
     def _cuts(self) -> list[int]:
-        """About the root of the number of operators, each where little is alive."""
+        """Place about sqrt(operators) cuts, each where few elements are alive."""
         count = len(self.graph.operators)
         if not divisible(self.graph):
             return [0, count]
@@ -75,18 +77,23 @@ class Probe:
         total = 0
         for first, last in map(self._span, changes):
             run = self._before[-1] - self._before[self.cuts[first]]
-            total += samples * (run + _PIECE * (len(self.cuts) - last + 1))
-            total += _BUILD * (self.cuts[last] - self.cuts[first])
+            total += samples * (run + TUNING.piece_work * (len(self.cuts) - last + 1))
+            total += TUNING.build_work * (self.cuts[last] - self.cuts[first])
         return total
+
+    def batched(self, changes: list[Change], work: float, count: int) -> tuple[list[Change], Array]:
+        """Join neighbouring changes until `work` is enough, and count the changes in each batch."""
+        size = int(self.work(changes, count) // work) + 1
+        batches = [changes[at : at + size] for at in range(0, len(changes), size)]
+        return [reduce(or_, batch) for batch in batches], np.array(list(map(len, batches)))
 
     def affordable(self, changes: Sequence[Change], work: float, fewest: int) -> int:
         """On how many samples the changes can be measured with this much work."""
         fixed = self.work(changes, 0)
         kept = 4 * sum(self.live.elements[cut] for cut in self.cuts)
-        count = min(
-            (work - fixed) / max(self.work(changes, 1) - fixed, 1), _KEPT_BYTES / (kept + 1)
-        )
-        return int(np.clip(count, fewest, _MOST_SAMPLES))
+        by_work = (work - fixed) / max(self.work(changes, 1) - fixed, 1)
+        count = min(by_work, TUNING.probe_bytes / (kept + 1))
+        return int(np.clip(count, fewest, TUNING.probe_samples))
 
     def load(self, samples: Samples) -> None:
         """Run the float model on the samples that all measurements will use."""
@@ -96,12 +103,12 @@ class Probe:
             return _run(dict(zip(self.graph.inputs, sample, strict=True)), self._pieces)
 
         self._values = list(each(run, samples))
-        self._signal = np.sum([self._squares(values, values, 0) for values in self._values], 0)
+        self._signal = np.sum([self._squares(values, values)[0] for values in self._values], 0)
 
     def noises(self, changes: Sequence[Change], label: str) -> Array:
-        """[change, part of the outputs]: the squared error over the squared float values."""
-        found = list(track(each(self._noise, changes), label, len(changes)))
-        noises: Array = np.reshape(found, (-1, len(self.parts))) / (self._signal + 1e-30)
+        """Return [change, part of the outputs]: the squared error over the squared float values."""
+        errors = list(track(each(self._noise, changes), label, len(changes)))
+        noises: Array = np.reshape(errors, (-1, len(self.parts))) / (self._signal + 1e-30)
         return np.minimum(noises, 1e3)
 
     def _noise(self, change: Change) -> Array:
@@ -111,8 +118,8 @@ class Probe:
         for op, inputs in change.inputs.items():
             operators[self.positions[op] - start] = op.with_inputs(inputs)
         pieces = [self._piece(start, operators, change.rounding), *self._pieces[last:]]
-        total: Array = np.sum([self._squares(x, _run(dict(x), pieces), 1) for x in self._values], 0)
-        return total
+        errors = [self._squares(x, _run(dict(x), pieces))[1] for x in self._values]
+        return np.asarray(np.sum(errors, 0))
 
     def _span(self, change: Change) -> tuple[int, int]:
         """The first piece that a change touches, and the one after the last."""
@@ -130,13 +137,9 @@ class Probe:
         piece = self.live.piece(operators, start)
         return piece, Session.simulating(self.model, piece, grids)
 
-    def _squares(self, expected: Values, actual: Values, which: int) -> list[float]:
-        """By part, the sum of the squared float values (0) or errors (1)."""
-        outputs = [
-            aligned(expected[t], actual[t])[which] if t in expected else np.zeros(1)
-            for t in self.graph.outputs
-        ]
-        return [float(np.square(part.of(outputs[part.output])).sum()) for part in self.parts]
+    def _squares(self, expected: Values, actual: Values) -> list[list[float]]:
+        pairs = [aligned(expected.get(t, _ZERO), actual.get(t, _ZERO)) for t in self.graph.outputs]
+        return squared_sums(self.parts, pairs)
 
 
 def _run(values: Values, pieces: Sequence[tuple[Graph, Session]]) -> Values:

@@ -1,18 +1,17 @@
-"""Any layer as a matrix product: its weights as rows, and its input as patches."""
+"""Any weighted operator is a matrix product, with its weights as rows and its input as patches."""
 
 import math
 
 import numpy as np
 
+from pipeline.config.tuning import TUNING
 from pipeline.graph import Array, Operator
 
 _SAME_PADDING = 0
-# Samples take turns with this many draws of positions.
-_DRAWS = 8
 
 
 class Patches:
-    """Weights are [group, output, depth] and patches [group, row, depth]."""
+    """Reshapes weights to [group, output, depth], and inputs to [group, row, depth]."""
 
     def __init__(self, op: Operator, seed: int) -> None:
         self.op, self.seed, self.shape = op, seed, op.weights.shape
@@ -37,15 +36,15 @@ class Patches:
         return np.ascontiguousarray(np.moveaxis(matrix.reshape(-1, *rest), 0, axis))
 
     def take(self, index: int, values: Array) -> Array:
-        """[row, tap, channel], from the same positions whenever the sample's index is the same."""
-        key = values.shape, index % _DRAWS
+        """Take patches [row, tap, channel], at positions that depend only on the sample's index."""
+        key = values.shape, index % TUNING.patch_draws
         if key not in self._draws:
             self._draws[key] = self._draw(*key)
         pixels, outside = self._draws[key]
-        found = values.reshape(-1, self.channels).take(pixels, axis=0)
+        patches = values.reshape(-1, self.channels).take(pixels, axis=0)
         if outside is not None:
-            found[outside] = 0
-        return found
+            patches[outside] = 0
+        return patches
 
     def joined(self, pieces: list[Array]) -> Array:
         rows = np.concatenate(pieces)
@@ -81,10 +80,10 @@ class Patches:
             grown = size - op.operands[2].shape[1 + axis]
             count = op.outputs[0].shape[1 + axis] + grown * stride
             spot = np.arange(count)[:, None] + same * (max(full - count, 0) // 2) - taps
-            found = np.where(spot % stride == 0, spot // stride, -1)
+            indices = np.where(spot % stride == 0, spot // stride, -1)
         else:
             taps = taps * op.option(f"dilation{'HW'[axis]}Factor", 1)
             count = -(-(size if same else size - taps[-1]) // stride)
             padding = max((count - 1) * stride + taps[-1] + 1 - size, 0) // 2
-            found = np.arange(count)[:, None] * stride - padding + taps
-        return np.where((found >= 0) & (found < size), found, -1)
+            indices = np.arange(count)[:, None] * stride - padding + taps
+        return np.where((indices >= 0) & (indices < size), indices, -1)

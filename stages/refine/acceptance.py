@@ -1,7 +1,7 @@
 """Tries a step of the refinement on the held-back samples.
 
-Those are few, so a step is judged on the noise that it can change, without the other kind to
-blur the verdict, and on several draws of that noise where the model is small.
+Those are few, so a step is scored on the noise that it can change, without the other kind to
+blur the result, and on several draws of that noise where the model is small.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.analysis.proxy_outputs import behind_proxies, with_proxy_outputs
+from pipeline.config.tuning import TUNING
 from pipeline.engine.probe import work_of
 from pipeline.engine.score import Scorer
 from pipeline.engine.session import Session
@@ -24,28 +25,26 @@ from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
 from stages.refine.widening import after_the_last_macs
 
-# A verdict runs the model on at most this many samples, with at most this many draws of the noise.
-_MOST_SAMPLES, _MOST_DRAWS = 64, 8
-# The work of one verdict's further draws; see Probe.work.
-_WORK = 6e9
-# A costly step must bring the error under this share, which chance alone seldom does.
-_CLEAR_GAIN = 0.92
-
 
 class Noise(Flag):
+    """The roundings that are simulated when a step is scored."""
+
     activations = auto()
     weights = auto()
     both = activations | weights
     outputs = auto()
-    """That of what follows the last layers, measured after any final SOFTMAX."""
+    """This noise arises after the last weighted operators, and is measured after any SOFTMAX."""
 
 
 class Acceptance:
+    """Keeps the steps that do not raise the error on the held-back samples, and records all."""
+
     def __init__(self, run: Run, recipe: Recipe, samples: Samples) -> None:
         self.run = run
-        self.scorer = Scorer(with_proxy_outputs(recipe.model), samples.spread(_MOST_SAMPLES))
-        work = work_of(recipe.model.main.operators, len(self.scorer.samples))
-        self.draws = int(np.clip(_WORK // work, 1, _MOST_DRAWS))
+        few = samples.spread(TUNING.acceptance_samples)
+        self.scorer = Scorer(with_proxy_outputs(recipe.model), few)
+        work = work_of(recipe.model.main.operators, len(few))
+        self.draws = int(np.clip(TUNING.acceptance_work // work, 1, TUNING.acceptance_draws))
         self.steps: list[dict[str, Any]] = []
         self.known: dict[tuple[Recipe, Noise], Arrays] = {}
 
@@ -54,17 +53,16 @@ class Acceptance:
         name: str,
         noise: Noise,
         recipe: Recipe,
-        step: Callable[[Recipe], Recipe],
+        changed: Recipe,
         *,
         costly: bool = False,
         finish: Callable[[Recipe, str], Recipe] = lambda recipe, _: recipe,
     ) -> Recipe:
-        """The recipe after the step, or else as it was.
+        """Return the `changed` recipe if it is no worse, and otherwise `recipe`.
 
         A `costly` step adds work at run time, or leaves less room for unusual samples.
         Both sides are measured as `finish` leaves them; it gets a name for each.
         """
-        changed = step(recipe)
         if changed is recipe:
             return recipe
         sides = {f"before {name}": recipe, f"after {name}": changed}
@@ -72,7 +70,7 @@ class Acceptance:
         # Each part of the outputs has a vote too, whatever its size.
         votes = np.log((after["parts"] + 1e-30) / (before["parts"] + 1e-30))
         old, new = float(before["mae"]), float(after["mae"])
-        gains = new < _CLEAR_GAIN * old if costly else new <= old
+        gains = new < TUNING.clear_gain * old if costly else new <= old
         # Where there was no error, the samples cannot show that a step is harmless.
         kept = bool(old > 0 and gains and (len(votes) == 1 or votes.mean() <= 0))
         errors = {"mae_before": old, "mae_after": new}
@@ -97,21 +95,21 @@ class Acceptance:
         return self.known[recipe, noise]
 
     def roundings(self, recipe: Recipe, noise: Noise) -> list[dict[Tensor, Grid]]:
-        """A slightly other scale rounds each value another way. Inputs may lie on their grid."""
+        """Draw the noise anew by nudging each scale, but not an input's, which may be exact."""
         graph = recipe.model.main
         inputs, rounded = set(graph.inputs), set(graph.activations) - behind_proxies(graph)
         if noise is Noise.outputs:
             rounded = after_the_last_macs(graph)
         groups = groups_of(recipe, recipe.scheme.default)
+        jitters = {g: not g.fixed and g.tensors[0] not in inputs for g in groups}
         return [
             {
-                tensor: replace(g.grid, scale=g.grid.scale * (1 + draw / 200 * jitters))
+                tensor: replace(g.grid, scale=g.grid.scale * (1 + growth * jitters[g]))
                 for g in groups
-                for jitters in [not g.fixed and g.tensors[0] not in inputs]
                 for tensor in g.tensors
                 if tensor in rounded
             }
-            for draw in range(self.draws)
+            for growth in (draw / TUNING.jitter_divisor for draw in range(self.draws))
         ]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.config.tuning import TUNING
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Graph, Model, Tensor
@@ -12,22 +13,20 @@ from pipeline.graph.builder import Builder
 from pipeline.util.progress import track
 from pipeline.util.workers import each
 
-# How much a channel's one record counts, against how far its samples usually reach.
-_RECORD = 0.4
-
 
 @dataclass(frozen=True)
 class Channels:
+    """The measured range of each channel, by tensor."""
+
     extremes: dict[Tensor, Array]
     """[minimum and maximum, channel], with zero between them."""
     usual: dict[Tensor, Array]
     """How far below and above zero a sample usually reaches, in the same shape."""
 
     def sides(self, tensor: Tensor) -> Array:
-        """What to expect of new samples. A channel that was silent may wake up like any other."""
-        sides: Array = np.abs(self.extremes[tensor]) ** _RECORD * self.usual[tensor] ** (
-            1 - _RECORD
-        )
+        """Estimate each channel's reach on new samples. A silent one gets the median."""
+        weight = TUNING.extreme_weight
+        sides: Array = np.abs(self.extremes[tensor]) ** weight * self.usual[tensor] ** (1 - weight)
         awake = sides.any(0)
         sides[:, ~awake] = np.median(sides[:, awake], 1, keepdims=True) if awake.any() else 1
         return sides
@@ -43,7 +42,7 @@ def with_channels(graph: Graph) -> list[Tensor]:
 
 
 def measure_channels(model: Model, samples: Samples, tensors: Iterable[Tensor]) -> Array:
-    """The extremes of the tensors, side by side."""
+    """Measure [extremes or usual reach, low or high, channel] for the tensors side by side."""
     graph, b = model.main, Builder()
     ends: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in tensors}
     for op in graph.operators:
@@ -65,5 +64,5 @@ def measure_channels(model: Model, samples: Samples, tensors: Iterable[Tensor]) 
 def by_tensor(tensors: list[Tensor], joined: Array) -> Channels:
     starts = np.cumsum([tensor.shape[-1] for tensor in tensors])[:-1]
     pieces = zip(tensors, np.split(joined, starts, axis=2), strict=True)
-    finite = {tensor: found for tensor, found in pieces if np.abs(found).max() < 1e30}
-    return Channels(*({tensor: found[i] for tensor, found in finite.items()} for i in (0, 1)))
+    finite = {tensor: ends for tensor, ends in pieces if np.abs(ends).max() < 1e30}
+    return Channels(*({tensor: ends[i] for tensor, ends in finite.items()} for i in (0, 1)))

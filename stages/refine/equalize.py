@@ -1,8 +1,8 @@
-"""Moves per-channel scale between layers, so that each channel uses more of its tensor's grid.
+"""Moves per-channel scale between operators, so that each channel uses more of its tensor's grid.
 
     CONV -> RELU -> CONV     =>     CONV * s -> RELU -> CONV / s
 
-Each tensor, and each layer's weights, adds noise: its squared range times the summed gains of its
+Each tensor, weights included, adds noise: its squared range times the summed gains of its
 channels. Growing a channel lowers its gain and may raise the range. The factors minimize the sum.
 """
 
@@ -12,6 +12,7 @@ from itertools import compress
 
 import numpy as np
 
+from pipeline.config.tuning import TUNING
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Granularity, Mode, Operator, Tensor
 from pipeline.graph.operator import Activation
@@ -19,25 +20,15 @@ from pipeline.plan.recipe import Recipe
 from pipeline.rewrite.base import rewritten
 from pipeline.run.context import Run
 from stages.refine.channels import Channels, by_tensor, measure_channels, with_channels
-from stages.refine.gate_budget import affordable_gates
-from stages.refine.gates import wanting_gates, with_gates
+from stages.refine.gates import affordable_gates, wanting_gates, with_gates
 from stages.refine.importance import gains, squares
 from stages.refine.scale_groups import FIXED, ScaleGroups
 from stages.refine.scaling import holding, rescaled
 
-# A range is taken as this norm over the channels: smoother than the maximum, as clipping makes it.
-NORM = 5
-# A channel's size in standard deviations, times what compensated rounding saves.
-SPREAD = 25
-# A round at most doubles or halves a factor, so this bounds the factors too.
-_ROUNDS = 24
-# Before a RELU6, only a channel that stays this many times under the 6 is scaled, and only so far.
-CLEARANCE = 1.5
-
 
 @dataclass(frozen=True)
 class _Noise:
-    """range(sides * f)**2 * sum(gains / f**2), with f the factors of `ids` to the `power`."""
+    """One noise is range(sides * f)**2 * sum(gains / f**2), where f = factors[ids]**power."""
 
     ids: Array
     sides: Array
@@ -51,10 +42,10 @@ def with_even_channels(run: Run, samples: Samples, recipe: Recipe, *, gates: boo
     if not tensors:
         return recipe
     measure = partial(measure_channels, recipe.model, samples, tensors)
-    channels = by_tensor(tensors, run.memo(lambda: {"found": measure()}, "channels")["found"])
+    channels = by_tensor(tensors, run.memo(lambda: {"ends": measure()}, "channels")["ends"])
     if wanting := wanting_gates(recipe, channels) if gates else []:
         choose = partial(affordable_gates, recipe, wanting, samples)
-        chosen = run.memo(lambda: {"found": choose()}, "gates")["found"]
+        chosen = run.memo(lambda: {"chosen": choose()}, "gates")["chosen"]
         recipe, channels = with_gates(recipe, channels, list(compress(wanting, chosen)))
     return equalize(recipe, channels)
 
@@ -76,13 +67,13 @@ def equalize(recipe: Recipe, channels: Channels) -> Recipe:
 def _rooms(recipe: Recipe, channels: Channels) -> dict[Tensor, Array]:
     """How far the channels of each fused RELU6 can grow while it acts as a RELU.
 
-    That holds only for inputs like the samples. So it is kept for weights with one scale for the
-    layer, which lose whole channels without it.
+    That holds only for inputs like the samples. So it is kept for weights with a single scale,
+    which lose whole channels without it.
     """
     if recipe.scheme.default.granularity is Granularity.channel:
         return {}
     return {
-        tensor: 6 / (CLEARANCE * channels.extremes[tensor][1] + 1e-30)
+        tensor: 6 / (TUNING.relu6_clearance * channels.extremes[tensor][1] + 1e-30)
         for tensor, op in recipe.model.main.producer.items()
         if op.activation is Activation.RELU6 and tensor in channels.extremes
     }
@@ -90,7 +81,7 @@ def _rooms(recipe: Recipe, channels: Channels) -> dict[Tensor, Array]:
 
 def _noises(groups: ScaleGroups, channels: Channels, mode: Mode) -> list[_Noise]:
     sides = {tensor: channels.sides(tensor) for tensor in channels.extremes}
-    sizes = {tensor: found.sum(0) for tensor, found in sides.items()}
+    sizes = {tensor: reach.sum(0) for tensor, reach in sides.items()}
     gain = gains(groups.graph, sizes)
     steps = 4.0**-mode.activations.bits
     noises = [_Noise(ids, sides[t], gain[t] * steps) for t, ids in groups.ids.items()]
@@ -98,18 +89,18 @@ def _noises(groups: ScaleGroups, channels: Channels, mode: Mode) -> list[_Noise]
     for op in groups.absorbing:
         if not op.layout:
             continue
-        source, result = op.data_input, op.outputs[0]
-        if source not in sizes or result not in sizes:
+        operand, result = op.data_input, op.outputs[0]
+        if operand not in sizes or result not in sizes:
             continue
-        power = squares(op, len(sizes[source]))
-        if power.shape[0] * power.shape[2] != len(sizes[source]):
+        power = squares(op, len(sizes[operand]))
+        if power.shape[0] * power.shape[2] != len(sizes[operand]):
             continue
         # Twice the root of a sum over the taps stands in for the range of a row.
-        inputs = 4 * np.square(sizes[source] / SPREAD) * 4.0**-mode.weights.bits
+        inputs = 4 * np.square(sizes[operand] / TUNING.channel_spread) * 4.0**-mode.weights.bits
         taps = op.weights.size / power.size
-        if source in groups.ids and not (by_channel and len(power) > 1):
+        if operand in groups.ids and not (by_channel and len(power) > 1):
             columns = (gain[result].reshape(len(power), 1, -1) @ power).reshape(1, -1)
-            noises.append(_Noise(groups.ids[source], np.sqrt(columns), inputs * taps**0.5 * 4, -1))
+            noises.append(_Noise(groups.ids[operand], np.sqrt(columns), inputs * taps**0.5 * 4, -1))
         if result in groups.ids and not by_channel:
             rows = np.sqrt(power.max(2)).reshape(1, -1)
             seen = np.repeat(inputs.reshape(len(power), -1).sum(1), power.shape[1])
@@ -121,12 +112,12 @@ def _factors(noises: list[_Noise], ceilings: Array) -> Array:
     """Each round moves every factor towards where its own derivative is zero."""
     factors = np.ones(len(ceilings))
     ids = np.concatenate([noise.ids for noise in noises])
-    for _ in range(_ROUNDS):
+    for _ in range(TUNING.equalize_rounds):
         pulls = np.concatenate(
             [_pulls(n, factors[n.ids] ** n.power)[:: n.power] for n in noises], 1
         )
         up, down = (np.bincount(ids, pull, len(factors)) + 1e-300 for pull in pulls)
-        factors *= np.clip((up / down) ** (1 / (NORM + 2)), 0.5, 2)
+        factors *= np.clip((up / down) ** (1 / (TUNING.range_norm + 2)), 0.5, 2)
         np.minimum(factors, ceilings, out=factors)
         factors[FIXED] = 1
     return factors
@@ -136,9 +127,9 @@ def _pulls(noise: _Noise, factors: Array) -> Array:
     """By channel, how fast the noise falls and how fast it rises as the factor grows."""
     sides = noise.sides * factors
     peaks = sides.max(1, keepdims=True) + 1e-300
-    powers = (sides / peaks) ** NORM
+    powers = (sides / peaks) ** TUNING.range_norm
     sums = powers.sum(1, keepdims=True) + 1e-300
-    norms = peaks * sums ** (1 / NORM)
+    norms = peaks * sums ** (1 / TUNING.range_norm)
     span, gain = norms.sum(), noise.gains / np.square(factors)
     return np.array([span * span * gain, span * gain.sum() * (norms * powers / sums).sum(0)])
 
@@ -146,8 +137,7 @@ def _pulls(noise: _Noise, factors: Array) -> Array:
 def _absorbed(op: Operator, scales: dict[Tensor, Array]) -> Operator:
     result = scales.get(op.outputs[0])
     if op.layout:
-        source = scales.get(op.data_input)
-        return op if source is None and result is None else rescaled(op, source, result)
+        return rescaled(op, scales.get(op.data_input), result)
     if result is None:
         return op
     index = int(op.operands[1].is_constant)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.config import Side
+from pipeline.config.tuning import TUNING
 from pipeline.engine.layer_errors import layer_errors
 from pipeline.engine.probe import work_of
 from pipeline.errors import UserError
@@ -20,11 +21,6 @@ from stages.solve.goal import ErrorRatio, Goal
 from stages.solve.search import Search
 from stages.solve.solver import Solver
 
-# The side is a coarse choice, which a few samples settle.
-SIDE_SAMPLES = 16
-# A model whose trial takes less work than this gets one more; see Probe.work.
-_SECOND_LOOK_WORK = 2e10
-
 
 def depths(graph: Graph) -> tuple[dict[Operator, int], int]:
     """The longest path from an input to each operator, and to the deepest node.
@@ -32,16 +28,18 @@ def depths(graph: Graph) -> tuple[dict[Operator, int], int]:
     As in ONE, a graph output is a node, and so is each output of an operator that has several.
     """
     tensors = dict.fromkeys(graph.inputs, 0)
-    found = {}
+    depth = {}
     for op in graph.operators:
         if reached := [tensors[tensor] for tensor in op.operands if tensor in tensors]:
-            found[op] = max(reached) + 1
-            tensors |= dict.fromkeys(op.outputs, found[op] + (len(op.outputs) > 1))
-    return found, max(tensors.get(tensor, 0) for tensor in graph.outputs) + 1
+            depth[op] = max(reached) + 1
+            tensors |= dict.fromkeys(op.outputs, depth[op] + (len(op.outputs) > 1))
+    return depth, max(tensors.get(tensor, 0) for tensor in graph.outputs) + 1
 
 
 @dataclass
 class Bisection(Solver):
+    """Searches for the depth at which to cut the model into a narrow and a wide side."""
+
     takes_sides = True
 
     def default_goal(self) -> Goal:
@@ -71,15 +69,15 @@ class Bisection(Solver):
             if search.meets(narrow):
                 return narrow
             if search.meets(wide):
-                found = self.bisect(search, narrow, high, search.meets, widest=False)
-                found = wide if found is None else found
-                if not search.over_budget(found):
-                    return found
+                chosen = self.bisect(search, narrow, high, search.meets, widest=False)
+                chosen = wide if chosen is None else chosen
+                if not search.over_budget(chosen):
+                    return chosen
             elif not search.over_budget(wide):
                 return search.settle(wide)
-        found = self.bisect(search, narrow, high, lambda x: not search.over_budget(x), widest=True)
-        found = narrow if found is None else found
-        return search.settle(found) if search.goal else found
+        chosen = self.bisect(search, narrow, high, lambda x: not search.over_budget(x), widest=True)
+        chosen = narrow if chosen is None else chosen
+        return search.settle(chosen) if search.goal else chosen
 
     def bisect(
         self,
@@ -90,7 +88,7 @@ class Bisection(Solver):
         *,
         widest: bool,
     ) -> Layers | None:
-        """The cut that passes with the most wide layers, or with the fewest."""
+        """Find the passing cut with the most wide layers if `widest`, and else with the fewest."""
         model = search.recipe.model
         depth, deepest = depths(model.main)
         for op in reversed(model.operators):  # The layers of a body lie as deep as its caller.
@@ -102,8 +100,8 @@ class Bisection(Solver):
 
         def attempt(cut: int) -> bool:
             side = {op.layer: wide for op, d in depth.items() if (d <= cut if front else d >= cut)}
-            layers = {name: p for name, p in narrow.items() if name not in side}
-            layers |= search.choice(side)
+            rest = {name: mode for name, mode in narrow.items() if name not in side}
+            layers = search.choice(rest | side)  # In one call, as a cut may part a weight's users.
             search.step(layers)
             tried[cut] = layers if passes(layers) else None
             return tried[cut] is not None
@@ -114,8 +112,8 @@ class Bisection(Solver):
             low, high = (low, cut) if fewer == front else (cut, high)
         # The error need not fall with each further layer, so a failed cut may hide a better one.
         failed = [cut for cut, layers in tried.items() if layers is None]
-        cheap = work_of(model.operators, len(search.calibration.scorer.samples)) < _SECOND_LOOK_WORK
-        if failed and cheap and not widest:
+        work = work_of(model.operators, len(search.calibration.scorer.samples))
+        if failed and work < TUNING.extra_cut_work and not widest:
             cut = min(failed) - 1 if front else max(failed) + 1
             if 0 < cut < deepest and cut not in tried:
                 attempt(cut)
@@ -131,18 +129,18 @@ class Bisection(Solver):
             return self.side is Side.front
         errors = self.visq or self.errors_by_name(search)
         halves = [0.0, 0.0]
-        for op, level in depth.items():
-            halves[level >= deepest / 2] += sum(errors.get(t.name, 0.0) for t in op.outputs)
+        for op, deep in depth.items():
+            halves[deep >= deepest / 2] += sum(errors.get(t.name, 0.0) for t in op.outputs)
         return halves[0] > halves[1]
 
     def errors_by_name(self, search: Search) -> dict[str, float]:
         def measure() -> Arrays:
             quantized = search.build(search.uniform(search.narrow))
-            samples = search.calibration.scorer.samples.spread(SIDE_SAMPLES)
-            found = layer_errors(search.recipe.model, quantized, samples)
+            samples = search.calibration.scorer.samples.spread(TUNING.side_samples)
+            errors = layer_errors(search.recipe.model, quantized, samples)
             return {
-                "names": np.array([error.tensor.name for error in found], str),
-                "errors": np.array([error.tae.mean() for error in found]),
+                "names": np.array([error.tensor.name for error in errors], str),
+                "errors": np.array([error.tae.mean() for error in errors]),
             }
 
         kept = search.memo(measure, "layer totals")

@@ -20,10 +20,9 @@ from pipeline.plan.solution import ErrorLimit
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
-from stages.solve.failure import out_of_reach
 from stages.solve.goal import ErrorRatio, Goal, goal_of
 from stages.solve.hooks import DumpingHook, Hook, ProgressHook
-from stages.solve.search import Search
+from stages.solve.search import Search, out_of_reach
 
 
 def _checked(name: str, metric: Metric) -> Metric:
@@ -55,7 +54,7 @@ class Solver(SolverConfig, Stage):
     unkeyed = ("visq_file", "cost_table", *borrows)
 
     def solve(self, search: Search) -> Layers:
-        """The precision of each layer that leaves the default."""
+        """Return the mode of each layer that leaves the default."""
         raise NotImplementedError
 
     def default_goal(self) -> Goal | None:
@@ -122,7 +121,7 @@ class Solver(SolverConfig, Stage):
 
 @dataclass
 class NoSolver(Solver):
-    """Every layer has the default precision, or the one that the user gave it."""
+    """Every layer has the default mode, or the one that the user gave it."""
 
     def solve(self, search: Search) -> Layers:
         if self.qerror_ratio is not None:  # No error, as one sweep may cover several solvers.

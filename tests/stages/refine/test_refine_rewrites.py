@@ -1,4 +1,4 @@
-"""Fusion, gates and equalization leave the float function as it is. No judge stands between."""
+"""Fusion, gates and equalization leave the float function as it is. No step is rejected here."""
 
 from collections import Counter
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pipeline.config.tuning import TUNING
 from pipeline.engine.session import Session
 from pipeline.graph import DType, Granularity, Tensor
 from pipeline.targets.circle import Circle
@@ -180,7 +181,7 @@ def assert_same(before, after, samples, label=""):
 
 @pytest.fixture(autouse=True)
 def every_gate(monkeypatch):
-    monkeypatch.setattr(gates, "CROWDED", 2)
+    monkeypatch.setitem(vars(TUNING), "crowded_share", 2)
 
 
 @pytest.mark.parametrize("target", [Circle(), LiteRT()], ids=lambda t: t.name)
@@ -200,7 +201,7 @@ def test_random_graphs_keep_their_function(target):
     assert seen["scaled"] > count * 0.8 and seen["gated"] > count * 0.2 and seen["fused"] > 2
 
 
-def test_a_gate_shaped_layer_that_is_squared():
+def test_a_gate_shaped_operator_that_is_squared():
     n = Blocks()
     x = n.scaler(n.input(*SHAPE))
     model, samples = n.model(n.convolved(n.map("MUL", x, x), act=0)), samples_of(n.samples(8))
