@@ -147,7 +147,7 @@ class _Builder(Inserter):
         if values is not None and op.layout:
             bias = original.bias or constant(f"{op.name}_bias", values)
             data = op.inputs[op.layout.data]
-            if data and data.grid and weights.grid:
+            if data and data.is_quantized and data.grid and weights.grid:
                 bias = stored(bias, *round_bias(values, data.grid, weights.grid))
             elif values is not bias.data:
                 bias = constant(bias.name, values)

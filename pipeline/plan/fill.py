@@ -24,6 +24,7 @@ from pipeline.graph import (
     Trait,
 )
 from pipeline.graph.arithmetic import exact_channels, round_constant
+from pipeline.graph.mode import weights_only
 from pipeline.graph.tensor import FLT_MAX
 from pipeline.plan.plan import Plan, Value
 from pipeline.plan.scheme import Scheme
@@ -90,7 +91,8 @@ def working_type(scheme: Scheme, op: Operator, mode: Mode) -> DType:
         return mode.activations
     by_row = kernel.by_row and mode.granularity is Granularity.channel and scheme.allow_float
     long_rows = op.weights.size >= SHORTEST_SCALED_ROW * op.weights.shape[0]
-    return DType.float32 if by_row and long_rows else scheme.target.narrow
+    gives_floats = by_row and long_rows and scheme.target.kernel(op, weights_only(DType.int8))
+    return DType.float32 if gives_floats else scheme.target.narrow
 
 
 class _Filler:

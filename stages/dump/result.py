@@ -3,7 +3,7 @@
 import importlib
 from collections import Counter
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from pathlib import Path
 from types import ModuleType
 
@@ -118,9 +118,10 @@ def verified_result(
     # A fault that a quantized operator has in the source is not this run's doing.
     stored = () if recipe and recipe.ranges.observed else source.operators
     inherited = {op.layer for op in stored if any(faults(op, target))}
-    if edits:
-        steps = (partial(edit.apply, target=target, note=run.note) for edit in edits)
-        result = target.export(rewritten(result, *steps))
+    for edit in edits:
+        step = partial(edit.apply, target=target, note=run.note)
+        result = rewritten(result, update_wrapper(step, type(edit), updated=()))
+    result = target.export(result) if edits else result
     verify((op for op in result.operators if op.layer not in inherited), target, advice)
     return result
 

@@ -30,9 +30,12 @@ class Interpreters(Runtime):
         return Session(model, delegate=_has_custom_operators(model))
 
     def check(self, path: Path, result: Model, reference: Model, samples: Samples | None) -> None:
-        if _has_custom_operators(result):
-            return  # Only XNNPACK may have them, and the score came from there.
-        load_file(path, delegate=False)
+        try:
+            load_file(path, delegate=False)
+        except UserError:
+            if _has_custom_operators(result):
+                return  # The user's application may register kernels that are missing here.
+            raise
         try:
             # XNNPACK copies the weights, which proves nothing if no kernel reads integers.
             computing = (op for op in result.operators if not op.has(Trait.CONVERTS))
