@@ -1,4 +1,4 @@
-"""The operators that steer a model or carry its state. They are never quantized."""
+"""The operators that decide a model's control flow or carry its state. They are never quantized."""
 
 from pipeline.graph import Graph, Model, Operator, Tensor
 
@@ -14,28 +14,28 @@ def initializers(model: Model) -> set[Graph]:
 
 
 def conditions(model: Model) -> set[Operator]:
-    """Initializers, loop conditions and loop counters: a counter that saturates never ends."""
-    found = {op for graph in initializers(model) for op in graph.operators}
+    """Find initializers, loop conditions and loop counters. A saturated counter never ends."""
+    operators = {op for graph in initializers(model) for op in graph.operators}
     for loop in model.operators:
         if loop.code == "WHILE":
             cond, body = called(model, loop, "cond"), called(model, loop, "body")
-            found.update(cond.operators)
+            operators.update(cond.operators)
             for tested, made in zip(cond.inputs, body.outputs, strict=True):
                 if cond.consumers[tested]:
                     before = feeding(body, made)
-                    found.update(() if any(op.macs for op in before) else before)
-    return found
+                    operators.update(() if any(op.macs for op in before) else before)
+    return operators
 
 
 def feeding(graph: Graph, tensor: Tensor) -> set[Operator]:
     """The operators that a tensor depends on."""
-    found, pending = set(), [tensor]
+    operators, pending = set(), [tensor]
     while pending:
         op = graph.producer.get(pending.pop())
-        if op and op not in found:
-            found.add(op)
+        if op and op not in operators:
+            operators.add(op)
             pending += op.operands
-    return found
+    return operators
 
 
 def has_variables(model: Model) -> bool:

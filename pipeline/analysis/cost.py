@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from pipeline.analysis.liveness import Liveness
 from pipeline.formats.flatbuffer.packing import raw_bytes
 from pipeline.formats.flatbuffer.writer import Buffers
-from pipeline.graph import Trait
-from pipeline.graph.model import Model
-from pipeline.graph.operator import Operator
-from pipeline.graph.tensor import DType
+from pipeline.graph import DType, Model, Operator, Trait
 
 WIDE = {DType.int16, DType.float16, DType.float32}
 _NOT_DATA = {DType.int32, DType.int64, DType.bool}
@@ -25,9 +22,9 @@ class Cost:
     """The share of the activation elements that such operators make."""
     conversions: int
     weight_bytes: int
-    """The constants, with equal ones counted once, as the file stores them."""
+    """The bytes of the constants, with equal ones counted once, as the file stores them."""
     activation_bytes: int
-    """The peak of the activations that are alive together."""
+    """The most bytes of activations that are alive together."""
 
 
 def is_wide(op: Operator) -> bool:

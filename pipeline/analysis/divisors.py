@@ -23,9 +23,8 @@ def divisor_chain(graph: Graph, op: Operator) -> list[tuple[Operator, int]]:
 
 def positive_divisors(graph: Graph) -> set[Tensor]:
     """The tensors on the way to a divisor that a root or a logarithm shows to be positive."""
-    found = set()
-    for last in graph.operators:
-        uses = divisor_chain(graph, last)
-        if any(op.code in ("RSQRT", "LOG", "SQRT") for op, _ in uses):
-            found |= {op.operands[index] for op, index in uses}
-    return found
+    chains = (divisor_chain(graph, op) for op in graph.operators)
+    positive = (
+        uses for uses in chains if any(op.code in ("RSQRT", "LOG", "SQRT") for op, _ in uses)
+    )
+    return {op.operands[index] for uses in positive for op, index in uses}

@@ -3,21 +3,18 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from pipeline.graph import Trait
-from pipeline.graph.model import Graph
-from pipeline.graph.operator import Operator
-from pipeline.graph.tensor import Tensor
+from pipeline.graph import DType, Graph, Operator, Tensor, Trait
 
 
 def divisible(graph: Graph) -> bool:
     """Whether the graph gives the same results when it runs in pieces."""
     return not any(op.has(Trait.STATEFUL) for op in graph.operators) and all(
-        tensor.dtype.name != "other" for tensor in graph.activations
+        tensor.dtype is not DType.other for tensor in graph.activations
     )
 
 
 class Liveness:
-    """Cut k lies before operator k; the last cut lies after all."""
+    """Tells which activations are alive at each cut. Cut k lies just before operator k."""
 
     def __init__(self, graph: Graph) -> None:
         operators = graph.operators
@@ -36,7 +33,7 @@ class Liveness:
         return self.made[tensor] < cut <= self.last.get(tensor, -1)
 
     def piece(self, operators: Sequence[Operator], start: int) -> Graph:
-        """The operators from `start` on, from what they read to what is alive after them."""
+        """Make a graph of the operators from position `start` on, with its inputs and outputs."""
         stop = start + len(operators)
         read = (t for op in operators for t in op.operands if self.made.get(t, stop) < start)
         kept = (t for op in operators for t in op.outputs if self.alive(t, stop))

@@ -19,22 +19,22 @@ _ZERO = (0.0, 0.0)
 
 
 def masked_spans(model: Model, spans: Mapping[Tensor, Range]) -> dict[Tensor, Range]:
-    """The ranges that the tensors between a mask and its SOFTMAX have once it hides something."""
-    found: dict[Tensor, Range] = {}
+    """Give the ranges between a mask and its SOFTMAX as they are once it hides something."""
+    extended: dict[Tensor, Range] = {}
     for graph in model.graphs:
         search = _Search(graph, spans)
         for op in graph.operators:
             if op.code == "SOFTMAX":
                 search.masked(op.operands[0], -1, DEPTH)
-        found |= search.found
-    return found
+        extended |= search.extended
+    return extended
 
 
 @dataclass
 class _Search:
     graph: Graph
     spans: Mapping[Tensor, Range]
-    found: dict[Tensor, Range] = field(default_factory=dict)
+    extended: dict[Tensor, Range] = field(default_factory=dict)
     known: dict[tuple[Tensor, int], bool] = field(default_factory=dict)
 
     def masked(self, tensor: Tensor, sign: int, depth: int) -> bool:
@@ -45,11 +45,9 @@ class _Search:
             return False
         if (tensor, sign) not in self.known:
             op = self.graph.producer.get(tensor)
-            if op:
-                reached = self.made(op, sign, depth - 1)
-            else:
-                span = self.spans[tensor]
-                reached = span == _ZERO or sign * span[sign > 0] >= MASK_FACTOR
+            span = self.spans[tensor]
+            could_be_mask = span == _ZERO or sign * span[sign > 0] >= MASK_FACTOR
+            reached = self.made(op, sign, depth - 1) if op else could_be_mask
             self.known[tensor, sign] = reached
             if reached:
                 self.extend(tensor, sign * math.inf)
@@ -62,23 +60,23 @@ class _Search:
             return sum(self.masked(tensor, side, depth) for tensor, side in sides) > 0
         if op.code not in ("MUL", "DIV"):
             return False
-        source, scalar = sorted(op.operands, key=lambda tensor: tensor.is_constant)
+        operand, scalar = sorted(op.operands, key=lambda tensor: tensor.is_constant)
         if not scalar.is_constant or scalar.size != 1:
             return False
         factor = float(scalar.values.item())
         sign = sign if factor > 0 else -sign
         if op.code == "DIV" or abs(factor) < MASK_FACTOR:
-            return self.masked(source, sign, depth)
-        if self.spans.get(source) != _ZERO:
+            return self.masked(operand, sign, depth)
+        if self.spans.get(operand) != _ZERO:
             return False
-        while self.spans.get(source) == _ZERO:
-            self.extend(source, sign)
-            maker = self.graph.producer.get(source)
+        while self.spans.get(operand) == _ZERO:
+            self.extend(operand, sign)
+            maker = self.graph.producer.get(operand)
             if maker is None or not maker.has(Trait.SELECTS):
                 break
-            source = maker.operands[0]
+            operand = maker.operands[0]
         return True
 
     def extend(self, tensor: Tensor, end: float) -> None:
-        low, high = self.found.get(tensor, self.spans[tensor])
-        self.found[tensor] = min(low, end), max(high, end)
+        low, high = self.extended.get(tensor, self.spans[tensor])
+        self.extended[tensor] = min(low, end), max(high, end)

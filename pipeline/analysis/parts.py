@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.graph import Trait
-from pipeline.graph.model import Graph
-from pipeline.graph.operator import Operator
-from pipeline.graph.tensor import Array, Tensor
+from pipeline.graph import Array, Graph, Operator, Tensor, Trait
 
 
 @dataclass(frozen=True)
 class Part:
+    """A part is the share of a model's output that came from one tensor. It is scored alone."""
+
     name: str
     output: int
     tensor: Tensor
@@ -36,34 +35,32 @@ def joined_from(op: Operator) -> list[Tensor]:
 def output_parts(graph: Graph) -> list[Part]:
     parts = []
     for index, output in enumerate(graph.outputs):
-        sources: list[Tensor] = []
-        labels = _labels(graph, output, sources, depth=0).reshape(-1)
-        if len(sources) == 1:
+        origins: list[Tensor] = []
+        labels = _labels(graph, output, origins, depth=0).reshape(-1)
+        if len(origins) == 1:
             parts.append(Part(output.name, index, output))
         else:
             parts += [
-                Part(f"{output.name}[{i}: {source.name}]", index, source, labels == i)
-                for i, source in enumerate(sources)
+                Part(f"{output.name}[{i}: {origin.name}]", index, origin, labels == i)
+                for i, origin in enumerate(origins)
             ]
     return parts
 
 
-def _labels(graph: Graph, tensor: Tensor, sources: list[Tensor], depth: int) -> Array:
-    """For each element, the index in `sources` of the tensor that it was joined from."""
-    op, known = graph.producer.get(tensor), len(sources)
+def _labels(graph: Graph, tensor: Tensor, origins: list[Tensor], depth: int) -> Array:
+    """For each element, the index in `origins` of the tensor that it was joined from."""
+    op, known = graph.producer.get(tensor), len(origins)
     if op and tensor.is_float and depth < 16:
         try:
             if op.has(Trait.JOINS):
                 join = np.stack if op.code == "PACK" else np.concatenate
-                pieces = [_labels(graph, t, sources, depth + 1) for t in op.operands]
+                pieces = [_labels(graph, t, origins, depth + 1) for t in op.operands]
                 return np.reshape(join(pieces, op.option("axis", 0)), tensor.shape)
             if op.has(Trait.RESHAPES):
-                return _labels(graph, op.operands[0], sources, depth + 1).reshape(tensor.shape)
-            if op.code == "TRANSPOSE" and op.operands[1].data is not None:
-                return _labels(graph, op.operands[0], sources, depth + 1).transpose(
-                    op.operands[1].data
-                )
+                return _labels(graph, op.operands[0], origins, depth + 1).reshape(tensor.shape)
+            if op.code == "TRANSPOSE" and (axes := op.operands[1].data) is not None:
+                return _labels(graph, op.operands[0], origins, depth + 1).transpose(axes)
         except ValueError:
-            del sources[known:]  # The stored shapes of a dynamic model need not agree.
-    sources.append(tensor)
+            del origins[known:]  # The stored shapes of a dynamic model need not agree.
+    origins.append(tensor)
     return np.broadcast_to(np.int32(known), tensor.shape)

@@ -1,4 +1,4 @@
-"""Outputs to steer by.
+"""Proxy outputs, on which a search measures its error in place of the real ones.
 
 The error after a SOFTMAX comes from the few samples near a tie, so a search would overfit them.
 In its place stand its logits, less their mean, which it ignores.
@@ -13,10 +13,8 @@ from pipeline.graph.builder import Builder
 
 def _behind(graph: Graph, tensor: Tensor) -> list[Tensor]:
     """A tensor, and those that it only reshapes or converts."""
-    chain = [tensor]
-    while (op := graph.producer.get(chain[-1])) and (
-        op.has(Trait.CONVERTS) or op.has(Trait.RESHAPES)
-    ):
+    chain, passing = [tensor], Trait.CONVERTS | Trait.RESHAPES
+    while (op := graph.producer.get(chain[-1])) and op.info.traits & passing:
         chain.append(op.operands[0])
     return chain
 
@@ -27,10 +25,8 @@ def final_softmax(graph: Graph, output: Tensor) -> Operator | None:
 
 
 def _proxies(graph: Graph) -> dict[Tensor, Tensor]:
-    """By output, the logits that stand in for it. Not those that a mask could swamp."""
-    ends = {
-        output: op.operands[0] for output in graph.outputs if (op := final_softmax(graph, output))
-    }
+    """Map each output to the logits that stand in for it, unless a mask could swamp them."""
+    ends = {t: op.operands[0] for t in graph.outputs if (op := final_softmax(graph, t))}
     # With no range known, whatever has the form of a mask counts as one.
     masked = masked_spans(Model((graph,)), dict.fromkeys(graph.activations, (0.0, 0.0)))
     return {output: logits for output, logits in ends.items() if logits not in masked}
@@ -46,14 +42,13 @@ def behind_proxies(graph: Graph) -> set[Tensor]:
 
 
 def with_proxy_outputs(model: Model) -> Model:
-    """A float model as one entry graph, with the same operators first."""
+    """Make one entry graph with proxy outputs. The model's own operators come first."""
     graph, b, outputs = model.main, Builder(), []
-    steered = _proxies(graph)
+    proxies = _proxies(graph)
     for output in graph.outputs:
-        if logits := steered.get(output):
-            output = b.map(
-                "SUB", logits, b.reduce("MEAN", logits, [len(logits.shape) - 1], keep=True)
-            )
+        if logits := proxies.get(output):
+            mean = b.reduce("MEAN", logits, [len(logits.shape) - 1], keep=True)
+            output = b.map("SUB", logits, mean)
         outputs.append(output)
     operators = *graph.operators, *b.operators
     return model.calling(replace(graph, outputs=tuple(outputs), operators=operators))

@@ -23,9 +23,11 @@ MASK_FACTOR = 1e3
 
 @dataclass
 class ClampedRanges:
+    """The ranges of a model's tensors, cut down to what their readers can tell apart."""
+
     spans: dict[Tensor, Range] = field(default_factory=dict)
     bounds: dict[tuple[Operator, int], Range] = field(default_factory=dict)
-    """What to clip a constant to, by use."""
+    """The interval to clip a constant to, by its operator and input position."""
     peaks: dict[Tensor, float] = field(default_factory=dict)
     """The largest magnitude of each tensor before it was limited."""
 
@@ -33,7 +35,7 @@ class ClampedRanges:
 def clamp_ranges(
     model: Model, spans: Mapping[Tensor, Range], row_maxima: Mapping[Tensor, float], bits: int
 ) -> ClampedRanges:
-    """`floors` holds, for the input of a SOFTMAX or ARG_MAX, the lowest maximum of any row."""
+    """Clamp for grids of `bits` bits. `row_maxima` is as in `Ranges.row_maxima`."""
     limits = ClampedRanges()
     for graph in model.graphs:
         _Walk(graph, spans, row_maxima, bits, limits).run()
@@ -50,12 +52,7 @@ def picks_in_rows(op: Operator) -> bool:
     """Whether an operator is an ARG_MAX over the last axis."""
     if op.code != "ARG_MAX" or op.operands[1].data is None:
         return False
-    return op.operands[1].data.tolist() in (
-        -1,
-        [-1],
-        (last := len(op.operands[0].shape) - 1),
-        [last],
-    )
+    return op.operands[1].data.reshape(-1).tolist() in ([-1], [len(op.operands[0].shape) - 1])
 
 
 def _clamp(span: Range, bounds: Range) -> Range:
@@ -73,17 +70,8 @@ class _Walk:
     def run(self) -> None:
         needed: dict[Tensor, Range] = dict.fromkeys(self.graph.outputs, EVERYTHING)
 
-        def settle(tensors: tuple[Tensor, ...]) -> list[Range]:
-            found = {
-                t: _clamp(self.spans[t], needed.get(t, EVERYTHING))
-                for t in tensors
-                if t in self.spans
-            }
-            self.limits.spans |= found
-            return list(found.values())
-
         for op in reversed(self.graph.operators):
-            made = settle(op.outputs) or [EVERYTHING]
+            made = self.settle(op.outputs, needed) or [EVERYTHING]
             # A grid always holds zero.
             out = min(0, *(low for low, _ in made)), max(0, *(high for _, high in made))
             for index, tensor in enumerate(op.inputs):
@@ -95,13 +83,19 @@ class _Walk:
                     needed[tensor] = min(before[0], low), max(before[1], high)
                 elif (low, high) != EVERYTHING:
                     self.limits.bounds[op, index] = low, high
-        settle(self.graph.inputs)
+        self.settle(self.graph.inputs, needed)
+
+    def settle(self, tensors: tuple[Tensor, ...], needed: Mapping[Tensor, Range]) -> list[Range]:
+        known = (t for t in tensors if t in self.spans)
+        clamped = {t: _clamp(self.spans[t], needed.get(t, EVERYTHING)) for t in known}
+        self.limits.spans |= clamped
+        return list(clamped.values())
 
     def span(self, tensor: Tensor) -> Range:
         return span_of(tensor, self.spans, EVERYTHING)
 
     def need(self, op: Operator, index: int, out: Range) -> Range:
-        """The interval of an input outside which the output, limited to `out`, stays the same."""
+        """Return the interval beyond which an input no longer changes the output within `out`."""
         if op.activation is Activation.TANH:
             return EVERYTHING
         if op.has(Trait.SELECTS):
@@ -143,7 +137,7 @@ class _Walk:
         return EVERYTHING
 
     def lowest_maximum(self, logits: Tensor) -> float:
-        """The measured floor or, in a model that came with its ranges, the unmasked scores'."""
+        """Return the lowest row maximum as measured, or else the unmasked scores' low end."""
         if logits in self.row_maxima:
             return self.row_maxima[logits]
         op = self.graph.producer.get(logits)

@@ -7,7 +7,7 @@ from pipeline.graph import Model, Operator
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A buffer of weights or a lookup table. It gets one mode and one rounding."""
+    """A weight is one buffer of weights or one lookup table, with the operators that read it."""
 
     uses: list[Operator] = field(default_factory=list)
 
@@ -32,5 +32,5 @@ def sole_users(model: Model) -> set[Operator]:
 
 
 def is_gate(op: Operator) -> bool:
-    """A depthwise operator that scales each channel alone. Its one weight is stored exactly."""
+    """Whether an operator is a 1x1 depthwise one, which only scales each channel."""
     return op.code == "DEPTHWISE_CONV_2D" and op.operands[1].shape[1:3] == (1, 1)

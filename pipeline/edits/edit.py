@@ -9,11 +9,11 @@ from pipeline.targets import Target
 
 @dataclass(frozen=True)
 class Edit:
-    """A change to a quantized model. Its fields are the `quantize.*` keys that it reads."""
+    """An edit changes a quantized model. Its fields are the `quantize.*` keys that it reads."""
 
     def check(self, model: Model, *, first: bool) -> None:
         """Refuse bad settings before any work. `model` is what the run's first algorithm gets."""
 
     def apply(self, model: Model, target: Target, note: Callable[[str], None]) -> Model:
-        """The changed model. `note` takes a line for the summary."""
+        """Return the changed model. `note` takes a line for the summary."""
         raise NotImplementedError

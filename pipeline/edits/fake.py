@@ -20,6 +20,8 @@ _MOVING = frozenset(
 
 
 class ConvertToFakeQuantizedModel(Edit):
+    """This edit makes every operator float, and rounds its outputs on their old grids."""
+
     def apply(self, model: Model, target: Target, note: Callable[[str], None]) -> Model:
         types = {t.dtype for t in model.activations if t.is_quantized}
         if not any(tensor.is_quantized for tensor in model.tensors):
@@ -30,14 +32,6 @@ class ConvertToFakeQuantizedModel(Edit):
         if DType.int16 in types.difference(target.io_types):
             raise UserError(f"target={target.name} cannot round to int16. Use circle or litert.")
         return model.with_graphs(_Faking().graph(graph) for graph in model.graphs)
-
-
-def _as_float(tensor: Tensor) -> Tensor:
-    if tensor.is_quantized and tensor.is_constant:
-        return replace(tensor.like(f"{tensor.name}_DQ"), data=tensor.values)
-    if tensor.is_quantized or (tensor.is_float and tensor.grid):
-        return replace(tensor, dtype=DType.float32, grid=None, recorded=None)
-    return tensor
 
 
 class _Faking:
@@ -56,9 +50,13 @@ class _Faking:
         return Graph(inputs, outputs, tuple(self.operators), graph.name)
 
     def read(self, tensor: Tensor) -> Tensor:
-        if tensor not in self.seen:
-            self.seen[tensor] = _as_float(tensor)
-        return self.seen[tensor]
+        if tensor.grid and (tensor.is_quantized or tensor.is_float) and tensor not in self.seen:
+            self.seen[tensor] = (
+                replace(tensor.like(f"{tensor.name}_DQ"), data=tensor.values)
+                if tensor.is_quantized and tensor.is_constant
+                else replace(tensor, dtype=DType.float32, grid=None, recorded=None)
+            )
+        return self.seen.get(tensor, tensor)
 
     def operator(self, op: Operator) -> None:
         if op.code == "DEQUANTIZE" and op.operands[0].is_quantized:
@@ -67,10 +65,7 @@ class _Faking:
             self.pair(self.read(op.operands[0]), op.outputs[0], op.outputs[0].name)
         else:
             made = op.rewired({t: self.read(t) for t in (*op.operands, *op.outputs)})
-            if op.code == "CAST" and op.options:
-                types = made.operands[0].dtype, made.outputs[0].dtype
-                made = made.with_options(inDataType=types[0], outDataType=types[1])
-            self.operators.append(made)
+            self.operators.append(made.with_cast_types())
             grids = {t.grid for t in op.operands if t.is_quantized or t.is_float}
             moves = op.code in _MOVING and op.activation is Activation.NONE
             for tensor in op.outputs:
@@ -81,8 +76,8 @@ class _Faking:
         if tensor.is_quantized:
             self.pair(self.read(tensor), tensor, f"{tensor.name}_FQ_Quantize")
 
-    def pair(self, source: Tensor, tensor: Tensor, name: str) -> None:
+    def pair(self, unrounded: Tensor, tensor: Tensor, name: str) -> None:
         integers = replace(tensor, name=name)
         self.seen[tensor] = real = tensor.like(f"{name}_FQ_Dequantize")
-        for code, before, after in ("QUANTIZE", source, integers), ("DEQUANTIZE", integers, real):
-            self.operators.append(Operator(code, (before,), (after,)))
+        self.operators.append(Operator("QUANTIZE", (unrounded,), (integers,)))
+        self.operators.append(Operator("DEQUANTIZE", (integers,), (real,)))

@@ -1,6 +1,6 @@
 """ForceQuantParam and CopyQuantParam: grids that the user chooses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +15,7 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 class _Names:
-    """The integer tensors of each name. A float input or output stands for its integer form."""
+    """Finds integer tensors by name. A float input or output stands for its integer form."""
 
     def __init__(self, model: Model) -> None:
         self.all = {tensor.name: tensor for tensor in model.tensors}
@@ -83,6 +83,8 @@ def _derives_from(name: str, names: _Names) -> bool:
 
 @dataclass(frozen=True)
 class ForceQuantParam(_Regridding):
+    """This edit gives each named tensor the scale and the zero point that the user lists."""
+
     tensor_names: list[str]
     scales: list[float]
     zero_points: list[int]
@@ -113,38 +115,34 @@ class ForceQuantParam(_Regridding):
 
 @dataclass(frozen=True)
 class CopyQuantParam(_Regridding):
+    """This edit gives each destination tensor the grid of the tensor that it is paired with."""
+
     src_tensor_names: list[str]
     dst_tensor_names: list[str]
 
     def chosen(self, names: _Names) -> dict[Tensor, Tensor]:
-        """A pair sees what the pairs before it copied."""
+        """Copy pair by pair, so that each sees what those before it copied."""
         chosen: dict[Tensor, Tensor] = {}
         for origin, name in zip(self.src_tensor_names, self.dst_tensor_names, strict=True):
-            source = _only([chosen.get(t, t) for t in names.find("src_tensor_names", origin)])
+            donor, *others = (chosen.get(t, t) for t in names.find("src_tensor_names", origin))
+            if any(other.grid != donor.grid for other in others):
+                raise UserError(
+                    f"quantize.src_tensor_names: {1 + len(others)} tensors with different scales "
+                    f"are named {donor.name!r}. Give the scale itself with ForceQuantParam."
+                )
             for tensor in names.find("dst_tensor_names", name):
-                grid = _fitted(source, tensor)
-                chosen[tensor] = replace(tensor, grid=grid, recorded=source.recorded)
+                grid = _copied_grid(donor, tensor)
+                chosen[tensor] = replace(tensor, grid=grid, recorded=donor.recorded)
         return chosen
 
 
-def _only(sources: Sequence[Tensor]) -> Tensor:
-    if len({tensor.grid for tensor in sources}) > 1:
+def _copied_grid(donor: Tensor, tensor: Tensor) -> Grid:
+    """Return the donor's grid, laid along the other tensor's channel axis."""
+    assert donor.grid and tensor.grid
+    scales = len(donor.grid.scale)
+    if donor.dtype is not tensor.dtype or scales not in (1, len(tensor.grid.scale)):
         raise UserError(
-            f"quantize.src_tensor_names: {len(sources)} tensors with different scales are named "
-            f"{sources[0].name!r}. Give the scale itself with ForceQuantParam."
-        )
-    return sources[0]
-
-
-def _fitted(source: Tensor, tensor: Tensor) -> Grid:
-    """The source's grid, along the other tensor's channels."""
-    assert source.grid and tensor.grid
-    if source.dtype is not tensor.dtype or len(source.grid.scale) not in (
-        1,
-        len(tensor.grid.scale),
-    ):
-        raise UserError(
-            f"CopyQuantParam cannot copy from {source.name!r} ({source.grid}) to {tensor.name!r} "
+            f"CopyQuantParam cannot copy from {donor.name!r} ({donor.grid}) to {tensor.name!r} "
             f"({tensor.grid}). Name tensors of one type and channel count, or use ForceQuantParam."
         )
-    return replace(source.grid, axis=tensor.grid.axis if len(source.grid.scale) > 1 else 0)
+    return replace(donor.grid, axis=tensor.grid.axis if scales > 1 else 0)

@@ -21,7 +21,7 @@ _ADVICE = "Choose another tensor or other values."
 def regrid(
     model: Model, chosen: Mapping[Tensor, Tensor], target: Target
 ) -> tuple[Model, list[str]]:
-    """`chosen` holds each tensor with its new grid. Also gives the names of those that followed."""
+    """Swap in the `chosen` tensors. Also return the names of others whose grids followed."""
     grids = _Ties(model, target).spread({old: _grid(new) for old, new in chosen.items()})
     changes = {}
     for tensor, grid in grids.items():
@@ -67,15 +67,15 @@ class _Ties:
 
     def bound(self, tensor: Tensor) -> list[Tensor]:
         """The tensors that must have this one's grid, itself first."""
-        found, seen = [tensor], {tensor}
-        for member in found:
+        members, seen = [tensor], {tensor}
+        for member in members:
             fresh = dict.fromkeys(t for _, t in self.neighbours(member, strict=True) if t.grid)
-            found += [t for t in fresh if t not in seen]
+            members += [t for t in fresh if t not in seen]
             seen.update(fresh)
-        return found
+        return members
 
     def spread(self, chosen: Mapping[Tensor, Grid]) -> dict[Tensor, Grid]:
-        """Strict ties always follow. Others do if they shared the old grid and are free to."""
+        """Extend new grids over strict ties, and over loose ones that shared the old grid."""
         grids: dict[Tensor, Grid] = {}
         for tensor, grid in chosen.items():
             for member in self.bound(tensor) if tensor not in grids else ():
@@ -97,7 +97,7 @@ class _Ties:
 
 
 def _with_bias(before: Operator, op: Operator, target: Target) -> Operator:
-    """A weighted operator whose bias, and if they could overflow its weights, suit its scales."""
+    """Round the bias again for new scales, and coarsen weights whose sums could overflow."""
     data, weights, bias = op.data_input, op.weights, before.bias
     if bias and bias.is_quantized and op.bias is not bias:
         raise UserError(
@@ -120,7 +120,7 @@ def _with_bias(before: Operator, op: Operator, target: Target) -> Operator:
 
 
 def _check(before: Operator, op: Operator, target: Target) -> None:
-    """Hold a changed operator to the target's rules. The rest of the model is not our doing."""
+    """Hold a changed operator to its kernel's constraints, or raise a `UserError`."""
     kernel = target.kernel(op, mode := target.mode_of(op))
     if kernel and kernel.fixed and op.outputs[0].grid == before.outputs[0].grid:
         target = target.with_kernels({op.code: {mode: replace(kernel, fixed={})}})

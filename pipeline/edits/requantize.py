@@ -12,6 +12,8 @@ from pipeline.targets import Target
 
 
 class Requantize(Edit):
+    """This edit turns an int8 model into a uint8 one that has the same real values."""
+
     def apply(self, model: Model, target: Target, note: Callable[[str], None]) -> Model:
         types = {tensor.dtype for tensor in model.activations if tensor.is_quantized}
         if DType.int8 not in types or DType.int16 in types:
@@ -27,7 +29,7 @@ class Requantize(Edit):
 
 
 def _unsigned(tensor: Tensor) -> Tensor:
-    """Old converters also give a bias the channel axis of its weights, which is mended here."""
+    """Make an int8 tensor uint8, and mend the channel axis that old converters give a bias."""
     grid, data = tensor.grid, tensor.data
     assert grid is not None
     grid = replace(grid, axis=0) if len(tensor.shape) == 1 else grid

@@ -25,19 +25,19 @@ def _inverse(scale: Array) -> Array:
     return (1 / scale.astype(np.float64)).astype(np.float32)
 
 
-def _floor(floor: float, peak: Array, *, relative: bool) -> float:
-    """ONE's smallest scale or, if `relative`, one that a tensor of tiny values stays above."""
+def _least_scale(least: float, peak: Array, *, relative: bool) -> float:
+    """The least scale is ONE's or, if `relative`, shrinks with a tensor of tiny values."""
     largest = float(peak.max())
-    return max(floor * min(largest, 1.0), 1e-18) if relative and largest else floor
+    return max(least * min(largest, 1.0), 1e-18) if relative and largest else least
 
 
 def asymmetric(
     low: ArrayLike, high: ArrayLike, dtype: DType, axis: int = 0, *, relative: bool = False
 ) -> tuple[Grid, Array, Array]:
-    """An 8-bit grid that holds zero exactly, and its two ends."""
+    """Return an 8-bit grid that holds zero exactly, and its lowest and highest real value."""
     lo = np.minimum(np.array(low, np.float32, ndmin=1), 0).astype(np.float64)
     hi = np.maximum(np.array(high, np.float32, ndmin=1), 0).astype(np.float64)
-    step = np.maximum((hi - lo) / 255, _floor(1e-5, hi - lo, relative=relative))
+    step = np.maximum((hi - lo) / 255, _least_scale(1e-5, hi - lo, relative=relative))
     zero = round_away(-lo / step)
     ends = (-zero * step).astype(np.float32), ((255 - zero) * step).astype(np.float32)
     return Grid.of(dtype, step, zero + dtype.limits[0], axis), *ends
@@ -46,11 +46,11 @@ def asymmetric(
 def symmetric(
     low: ArrayLike, high: ArrayLike, dtype: DType, axis: int = 0, *, relative: bool = False
 ) -> tuple[Grid, Array, Array]:
-    """A grid with zero point 0 that leaves out the type's lowest value, and its two ends."""
+    """Return a grid with zero point 0, and its real ends. The type's lowest value is unused."""
     peak = np.maximum(*(np.abs(np.array(end, np.float32, ndmin=1)) for end in (low, high)))
     steps = dtype.limits[1]
-    floor = np.float32(_floor(1e-8 if dtype.bits == 16 else 1e-5, peak, relative=relative))
-    scale = np.maximum((peak.astype(np.float64) / steps).astype(np.float32), floor)
+    least = np.float32(_least_scale(1e-8 if dtype.bits == 16 else 1e-5, peak, relative=relative))
+    scale = np.maximum((peak.astype(np.float64) / steps).astype(np.float32), least)
     end = (steps * scale.astype(np.float64)).astype(np.float32)
     return Grid.of(dtype, scale, 0, axis), -end, end
 
@@ -65,7 +65,7 @@ def fixed_grid(fixed: Mapping[int, tuple[float, int]], dtype: DType) -> Grid:
 
 
 def whole_grid(grid: Grid, span: Range) -> Grid:
-    """The nearest whole scale that still covers `span`."""
+    """Return the grid with the nearest whole-number scale that still covers `span`."""
     nearest = Grid.of(grid.dtype, np.maximum(round_away(grid.scale), 1), grid.zero_point)
     low, high = nearest.span
     slack = float(nearest.scale[0]) / 2
@@ -74,7 +74,7 @@ def whole_grid(grid: Grid, span: Range) -> Grid:
 
 
 def round_within(values: Array, grid: Grid, low: Array, high: Array, *, centred: bool) -> Array:
-    """The integers of values on a grid that was made from their own range."""
+    """Round values to integers on a grid that was made from their own range."""
     rank = values.ndim
     low, high, inverse = (grid.spread(x, rank) for x in (low, high, _inverse(grid.scale)))
     first, last = grid.dtype.limits
@@ -93,7 +93,7 @@ def round_within(values: Array, grid: Grid, low: Array, high: Array, *, centred:
 
 
 def round_onto(values: Array, grid: Grid) -> Array:
-    """The integers of values on a grid that something else chose. They saturate."""
+    """Round values to integers on any grid. Those beyond its ends saturate."""
     inverse, zero = (grid.spread(x, values.ndim) for x in (_inverse(grid.scale), grid.zero_point))
     first, last = grid.dtype.limits
     steps = round_away(np.asarray(values.astype(np.float64) * inverse)) + zero
@@ -104,7 +104,7 @@ def round_onto(values: Array, grid: Grid) -> Array:
 def round_constant(
     values: Array, dtype: DType, axis: int | None, *, centred: bool, relative: bool = False
 ) -> tuple[Array, Grid, Array, Array]:
-    """Round to a grid from the values' own range, whole or along `axis`; also the grid's ends."""
+    """Round on the values' own range, whole or by `axis`. Return integers, grid and ends."""
     others = None if axis is None else tuple(i for i in range(values.ndim) if i != axis)
     grid, low, high = (symmetric if centred else asymmetric)(
         values.min(others), values.max(others), dtype, axis or 0, relative=relative
@@ -112,16 +112,16 @@ def round_constant(
     return round_within(values, grid, low, high, centred=centred), grid, low, high
 
 
-def round_bias(bias: Array, source: Grid, weights: Grid) -> tuple[Array, Grid]:
-    dtype = DType.int32 if source.dtype.bits == 8 else DType.int64
+def round_bias(bias: Array, input_grid: Grid, weights: Grid) -> tuple[Array, Grid]:
+    dtype = DType.int32 if input_grid.dtype.bits == 8 else DType.int64
     axis = bias.ndim - 1 if len(weights.scale) > 1 else 0
-    grid = Grid.of(dtype, source.scale * weights.scale, 0, axis)
+    grid = Grid.of(dtype, input_grid.scale * weights.scale, 0, axis)
     steps = round_away(np.asarray(bias * grid.spread(_inverse(grid.scale), bias.ndim)))
     return np.asarray(steps).astype(dtype.numpy), grid
 
 
 def exact_channels(values: Array, dtype: DType) -> tuple[Array, Grid]:
-    """One value for each channel, held in the scale. A zero is 0 on a scale of 1."""
+    """Store one value for each channel exactly: its size as the scale, its sign as integer."""
     flat = values.reshape(-1)
     zero = (flat < 0) * (dtype is DType.uint8)
     grid = Grid.of(dtype, np.where(flat == 0, 1, np.abs(flat)), zero, max(values.ndim - 1, 0))

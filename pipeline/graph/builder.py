@@ -26,7 +26,7 @@ class Builder:
         table: str | None = None,
         **fields: Any,
     ) -> Tensor:
-        """An operator into the given tensor, or into a new one of the given shape."""
+        """Add an operator that writes the given tensor, or a new one of the given shape."""
         made = shape
         if not isinstance(made, Tensor):
             name = self.layer and f"{self.layer}/{code.lower()}_{len(self.operators)}"
@@ -37,30 +37,28 @@ class Builder:
         return made
 
     def map(self, code: str, *operands: Tensor | float, into: Tensor | None = None) -> Tensor:
-        """An elementwise operator."""
+        """Add an elementwise operator. Numbers among the operands become constants."""
         inputs = [x if isinstance(x, Tensor) else constant("", x) for x in operands]
         shapes = {tensor.shape for tensor in inputs} - {()}
         shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
         return self.add(code, inputs, into or shape)
 
-    def reduce(
-        self, code: str, source: Tensor, axes: Sequence[int], *, keep: bool = False
-    ) -> Tensor:
-        sizes = enumerate(source.shape)
+    def reduce(self, code: str, x: Tensor, axes: Sequence[int], *, keep: bool = False) -> Tensor:
+        sizes = enumerate(x.shape)
         shape = [1 if i in axes else size for i, size in sizes if keep or i not in axes]
-        inputs = source, constant("", axes, DType.int32)
+        inputs = x, constant("", axes, DType.int32)
         return self.add(code, inputs, shape, "ReducerOptions", keepDims=keep)
 
-    def reshape(self, source: Tensor, shape: Sequence[int], into: Tensor | None = None) -> Tensor:
-        """One size may be -1."""
-        rest = source.size // max(abs(int(np.prod(shape))), 1)
+    def reshape(self, x: Tensor, shape: Sequence[int], into: Tensor | None = None) -> Tensor:
+        """Add a RESHAPE. One size may be -1."""
+        rest = x.size // max(abs(int(np.prod(shape))), 1)
         known = [rest if size < 0 else size for size in shape]
-        return self.add("RESHAPE", (source, constant("", shape, DType.int32)), into or known)
+        return self.add("RESHAPE", (x, constant("", shape, DType.int32)), into or known)
 
-    def split(self, source: Tensor, axis: int, count: int) -> tuple[Tensor, ...]:
-        shape = tuple(size // count if i == axis else size for i, size in enumerate(source.shape))
+    def split(self, x: Tensor, axis: int, count: int) -> tuple[Tensor, ...]:
+        shape = tuple(size // count if i == axis else size for i, size in enumerate(x.shape))
         parts = tuple(Tensor("", DType.float32, shape) for _ in range(count))
-        inputs = constant("", axis, DType.int32), source
+        inputs = constant("", axis, DType.int32), x
         options = Options("SplitOptions", {"numSplits": count})
         self.operators.append(Operator("SPLIT", inputs, parts, options, self.layer))
         return parts

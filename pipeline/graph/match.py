@@ -41,7 +41,7 @@ class Matcher:
         return _of_kind(self.graph.sole_consumer(tensor), codes)
 
     def path(self, tensor: Tensor, *codes: str) -> list[Operator]:
-        """A producer without a fused activation, then the reshapes that lead to the tensor."""
+        """Walk back through reshapes to a producer without a fused activation, and list them."""
         path = [self.producer(tensor)]
         while path[0].has(Trait.RESHAPES):
             path.insert(0, self.producer(path[0].operands[0]))

@@ -33,7 +33,7 @@ Encoding = tuple[DType, Granularity]
 
 
 class Mode(NamedTuple):
-    """The types of a layer's activations and weights, and its arithmetic."""
+    """A mode gives the types of a layer's activations and weights, and its arithmetic."""
 
     activations: DType
     weights: DType
@@ -51,15 +51,13 @@ class Mode(NamedTuple):
     @property
     def level(self) -> Level:
         if self.is_integer:
-            return (
-                4 if (self.activations.bits, self.weights.bits) == (8, 4) else self.activations.bits
-            )
+            return 4 if self.bits == (8, 4) else self.activations.bits
         kind = "dynamic" if self.compute is Compute.dynamic else "weights"
         return 32 if self == FLOAT else f"{kind}{self.weights.bits}"
 
     @property
     def bits(self) -> tuple[int, int]:
-        """The widths of the activations and of the weights."""
+        """The widths in bits of the activations and of the weights."""
         return self.activations.bits, self.weights.bits
 
     def __str__(self) -> str:

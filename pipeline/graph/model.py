@@ -29,7 +29,7 @@ class Format(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Operators in an order in which they can run."""
+    """A graph holds its inputs, its outputs and its operators, in an order that can run."""
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -53,11 +53,11 @@ class Graph:
     @cached_property
     def consumers(self) -> Mapping[Tensor, list[Operator]]:
         """The distinct operators that read each tensor."""
-        found: dict[Tensor, list[Operator]] = defaultdict(list)
+        readers: dict[Tensor, list[Operator]] = defaultdict(list)
         for op in self.operators:
             for tensor in dict.fromkeys(op.operands):
-                found[tensor].append(op)
-        return found
+                readers[tensor].append(op)
+        return readers
 
     def sole_consumer(self, tensor: Tensor) -> Operator | None:
         """The only reader of a tensor that is not an output of the graph."""
@@ -93,7 +93,7 @@ class Signature:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """The content of a model file. Users call its entry graphs, which may call the others."""
+    """A model is the content of a file. Users call its entry graphs, which may call others."""
 
     graphs: tuple[Graph, ...]
     format: Format = Format.tflite
@@ -143,6 +143,6 @@ class Model:
         return self.with_graphs(g.replacing(changes) for g in self.graphs) if changes else self
 
     def calling(self, graph: Graph) -> "Model":
-        """A model that runs `graph`, whose IF and WHILE operators call this model's graphs."""
+        """Make a model that runs `graph`, with this one's other graphs for its IF and WHILE."""
         calls = any(op.subgraphs for op in graph.operators)
         return Model((graph, *self.graphs[1:]) if calls else (graph,), self.format)

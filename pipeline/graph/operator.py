@@ -30,7 +30,7 @@ class Options:
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Operator:
-    """A node of a graph. An omitted optional input is None."""
+    """An operator is a node of a graph. An omitted optional input is None."""
 
     code: str
     inputs: tuple[Tensor | None, ...]
@@ -50,7 +50,7 @@ class Operator:
 
     @property
     def name(self) -> str:
-        """ONE's name for a layer: that of its first output."""
+        """ONE names a layer after its first output."""
         return self.outputs[0].name if self.outputs else ""
 
     @property
@@ -143,6 +143,13 @@ class Operator:
     def with_weights(self, weights: Tensor | None, bias: Tensor | None = None) -> "Operator":
         """This operator with other weights or another bias. None keeps what it has."""
         changes = {self.weights_index: weights} if weights else {}
-        return self.with_inputs(
-            changes | ({self.layout.bias: bias} if self.layout and bias else {})
+        changes |= {self.layout.bias: bias} if self.layout and bias else {}
+        return self.with_inputs(changes)
+
+    def with_cast_types(self) -> "Operator":
+        """Make a CAST's options name the types that its tensors now have."""
+        if self.code != "CAST" or not self.options:
+            return self
+        return self.with_options(
+            inDataType=self.operands[0].dtype, outDataType=self.outputs[0].dtype
         )

@@ -71,7 +71,7 @@ class OpInfo:
 
 
 def _per_output(first: int, last: int | None = None) -> Callable[["Operator"], int]:
-    """Each output value sums over these axes of the weights."""
+    """Count the work of an operator whose every output sums over these axes of its weights."""
     return lambda op: op.outputs[0].size * math.prod(op.operands[1].shape[first:last])
 
 

@@ -61,7 +61,7 @@ _HELD_AS = {
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Grid:
-    """real = (integer - zero_point) * scale, with one entry, or one for each index of `axis`."""
+    """A grid maps integers to (integer - zero_point) * scale, per tensor or along `axis`."""
 
     dtype: DType
     scale: Array
@@ -114,7 +114,7 @@ class Grid:
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Tensor:
-    """A value in a graph. Tensors compare by identity: names may repeat or be empty."""
+    """A tensor is a value in a graph, compared by identity, as names may repeat or be empty."""
 
     name: str
     dtype: DType
@@ -181,7 +181,7 @@ def constant(name: str, values: ArrayLike, dtype: DType = DType.float32) -> Tens
 
 
 def ends(span: Range) -> tuple[Array, Array]:
-    """A range in the form of `Tensor.recorded`."""
+    """Convert a range to the form of `Tensor.recorded`."""
     return np.array(span[:1], np.float32), np.array(span[1:], np.float32)
 
 

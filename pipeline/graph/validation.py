@@ -7,8 +7,7 @@ from graphlib import CycleError
 import numpy as np
 
 from pipeline.errors import some
-from pipeline.graph import Operator, Tensor
-from pipeline.graph.model import Graph
+from pipeline.graph import Graph, Operator, Tensor
 from pipeline.graph.operator import Activation
 from pipeline.graph.ops import ANY
 from pipeline.util.ordering import stable_order
@@ -66,7 +65,7 @@ def checked(graph: Graph, sound: Container[Operator] = ()) -> Graph:
 
 
 def _sorted(graph: Graph) -> Graph:
-    """As near to the file's order as can be, since that is the order of side effects."""
+    """Sort the operators, keeping near the file's order, which is that of side effects."""
     maker = {t: op for t, op in graph.producer.items() if not t.is_variable}
     before = {op: [maker[t] for t in op.operands if t in maker] for op in graph.operators}
     try:
@@ -99,17 +98,17 @@ def _arity_fault(op: Operator, count: int) -> str:
 def _table_fault(op: Operator) -> str:
     if op.info.options is None or (op.options is None and not op.info.needs_options):
         return ""
-    found, wanted = op.options.table if op.options else "no options", f"{op.info.options}Options"
-    return "" if found == wanted else f"has {found} where it needs {wanted}"
+    table, wanted = op.options.table if op.options else "no options", f"{op.info.options}Options"
+    return "" if table == wanted else f"has {table} where it needs {wanted}"
 
 
 def _type_fault(op: Operator) -> str:
-    """Some of LiteRT's kernels abort the process on these. Grids are the targets' concern."""
-    for source in op.operands[slice(*op.info.typed)]:
+    """Find mismatched types, on which some of LiteRT's kernels abort the process."""
+    for operand in op.operands[slice(*op.info.typed)]:
         for made in op.outputs:
-            hybrid = source.is_constant and made.is_float and source.dtype.bits <= 16
-            if source.dtype is not made.dtype and not (hybrid or source.grid or made.grid):
-                return f"turns {source.dtype} into {made.dtype}"
+            hybrid = operand.is_constant and made.is_float and operand.dtype.bits <= 16
+            if operand.dtype is not made.dtype and not (hybrid or operand.grid or made.grid):
+                return f"turns {operand.dtype} into {made.dtype}"
     return ""
 
 
@@ -129,19 +128,19 @@ def _weights_fault(op: Operator) -> str:
 
 
 def _size_fault(op: Operator) -> str:
-    """Runtimes size these outputs by a constant, whatever shape the file stores."""
+    """Find an absurd output size. Runtimes take it from a constant, not the stored shape."""
     if (given := op.input(op.info.sized_by)) is None or not given.is_constant:
         return ""
-    source, made = op.operands[0], op.outputs[0]
-    size = _asked_size(op.code, source, np.ravel(given.values)[: 2 * MAX_RANK].tolist())
+    operand, made = op.operands[0], op.outputs[0]
+    size = _asked_size(op.code, operand, np.ravel(given.values)[: 2 * MAX_RANK].tolist())
     if not 0 <= size <= max(_SUSPECT_SIZE, made.size) and made.shape and not made.is_dynamic:
         return f"asks for {size:,} elements, but its output has the shape {list(made.shape)}"
     return ""
 
 
-def _asked_size(code: str, source: Tensor, given: list[int]) -> int:
+def _asked_size(code: str, operand: Tensor, given: list[int]) -> int:
     if "PAD" in code:
-        return math.prod(map(sum, zip(source.shape, given[::2], given[1::2], strict=False)))
+        return math.prod(map(sum, zip(operand.shape, given[::2], given[1::2], strict=False)))
     if "RESIZE" in code:
-        return math.prod((*source.shape[:1], *given[:2], *source.shape[3:]))
-    return math.prod(given) * (source.size if code in ("ONE_HOT", "TILE") else 1)
+        return math.prod((*operand.shape[:1], *given[:2], *operand.shape[3:]))
+    return math.prod(given) * (operand.size if code in ("ONE_HOT", "TILE") else 1)

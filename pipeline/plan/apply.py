@@ -20,21 +20,19 @@ from pipeline.targets import Kernel
 
 
 def apply(plan: Plan) -> Model:
-    """The result that a plan describes, in its target's form."""
+    """Build the model that a plan describes, in its target's form."""
     weights = _stored_weights(plan)
     graphs = [_Builder(plan, graph, weights).build() for graph in plan.model.graphs]
     return plan.scheme.target.export(plan.model.with_graphs(graphs))
 
 
 def _stored_weights(plan: Plan) -> dict[Operator, RoundedWeights]:
-    """The weights as the file gets them. A shared buffer has one grid that suits all its uses."""
+    """Settle the weights for the file. A shared buffer gets one grid that suits all its uses."""
     scheme, biases = plan.scheme, {}
     safe: dict[int, Tensor] = {}
     for op, rounded in plan.weights.items():
-        rounded = replace(
-            rounded, weights=safe.get(key := id(rounded.weights.data), rounded.weights)
-        )
-        safe[key] = rounded.weights
+        key = id(rounded.weights.data)
+        rounded = replace(rounded, weights=safe.setdefault(key, rounded.weights))
         if op in plan.kernels and op.layout:
             data, output = plan.data(op)[op.layout.data].grid, plan.outputs(op)[0].grid
             assert data and output
@@ -51,8 +49,8 @@ def _stored_weights(plan: Plan) -> dict[Operator, RoundedWeights]:
     @cache
     def final(weights: Tensor) -> Tensor:
         shared = safe[id(weights.data)]
-        ends = shared.recorded if scheme.save_min_max or scheme.weights_stay_float else None
-        return replace(weights, data=shared.data, grid=shared.grid, recorded=ends)
+        recorded = shared.recorded if scheme.save_min_max or scheme.weights_stay_float else None
+        return replace(weights, data=shared.data, grid=shared.grid, recorded=recorded)
 
     return {op: RoundedWeights(final(x.weights), biases[op]) for op, x in plan.weights.items()}
 
@@ -73,25 +71,22 @@ class _Builder(Inserter):
             self.operators.append(self.operator(op))
         outputs = tuple(map(self.tensor, plan.results[self.graph]))
         graph = Graph(inputs, outputs, tuple(self.operators), self.graph.name)
-        return (
-            graph.rewired(self.output_names(outputs)) if self.target.keeps_output_names else graph
-        )
+        return self.with_output_names(graph) if self.target.keeps_output_names else graph
 
-    def output_names(self, outputs: tuple[Tensor, ...]) -> dict[Tensor, Tensor]:
+    def with_output_names(self, graph: Graph) -> Graph:
         """Give converted outputs the source's names, so that the file drops in for it."""
-        renamed = {}
+        renamed, outputs = {}, graph.outputs
         for value, output in zip(self.plan.results[self.graph], outputs, strict=True):
             made = self.tensor(value.origin)
             if made not in outputs and value.tensor not in self.graph.inputs:
                 renamed[made] = replace(made, name=self.unique(f"{made.name}_{made.dtype}"))
                 renamed[output] = replace(output, name=made.name)
-        return renamed
+        return graph.rewired(renamed)
 
     def tensor(self, value: Value) -> Tensor:
         if value not in self.tensors:
-            self.tensors[value] = (
-                self.converted(value) if value.converted_from else self.plain(value)
-            )
+            make = self.converted if value.converted_from else self.plain
+            self.tensors[value] = make(value)
         return self.tensors[value]
 
     def recorded(self, value: Value) -> tuple[Array, Array] | None:
@@ -135,14 +130,11 @@ class _Builder(Inserter):
         kernel = self.target.kernel(op, plan.modes[op])
         if op in self.weights:
             made = self.with_weights(made, op, kernel)
-        if kernel and op.code == "CAST" and op.options:
-            made = made.with_options(
-                inDataType=made.operands[0].dtype, outDataType=made.outputs[0].dtype
-            )
+        made = made.with_cast_types() if kernel else made
         return kernel.adjust(made) if kernel and kernel.adjust else made
 
     def with_weights(self, op: Operator, original: Operator, kernel: Kernel | None) -> Operator:
-        """An operator with its new activations, given the weights and bias of the original."""
+        """Give a rebuilt operator the rounded weights and bias that were planned for it."""
         weights, values, bias = self.weights[original].weights, self.weights[original].bias, None
         if values is not None and op.layout:
             bias = original.bias or constant(f"{op.name}_bias", values)
@@ -151,9 +143,9 @@ class _Builder(Inserter):
                 bias = stored(bias, *round_bias(values, data.grid, weights.grid))
             elif values is not bias.data:
                 bias = constant(bias.name, values)
-        return op.with_weights(
-            self.real_weights(weights) if kernel and kernel.dequantizes else weights, bias
-        )
+        if kernel and kernel.dequantizes:
+            weights = self.real_weights(weights)
+        return op.with_weights(weights, bias)
 
 
 def _within_reach(rounded: RoundedWeights, axis: int, data: Grid, output: Grid) -> RoundedWeights:
@@ -163,6 +155,4 @@ def _within_reach(rounded: RoundedWeights, axis: int, data: Grid, output: Grid) 
         return rounded
     weights = np.moveaxis(rounded.weights.values, axis, 0)
     reach = max(map(abs, data.span)) * np.abs(weights).reshape(len(weights), -1).sum(1)
-    return replace(
-        rounded, bias=np.clip(rounded.bias, low - reach, high + reach).astype(np.float32)
-    )
+    return replace(rounded, bias=np.clip(rounded.bias, low - reach, high + reach).astype("f4"))

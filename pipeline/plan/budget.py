@@ -10,6 +10,8 @@ from pipeline.graph import Model
 
 @dataclass(frozen=True)
 class Budget:
+    """A budget holds the `solver.max_*` limits on a model's cost. None means no limit."""
+
     max_wide_share: float | None = None
     max_bytes: int | None = None
     max_activation_bytes: int | None = None
@@ -26,12 +28,12 @@ class Budget:
         if not self:
             return {}
         cost = cost_of(model)
-        found = {
+        amounts = {
             "max_wide_share": cost.wide_mac_share,
             "max_bytes": 0 if self.max_bytes is None else file_size(model),
             "max_activation_bytes": cost.activation_bytes,
         }
-        return {key: found[key] for key in self.limits}
+        return {key: amounts[key] for key in self.limits}
 
     def broken(self, spent: Mapping[str, float]) -> list[str]:
         return [

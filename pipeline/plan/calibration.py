@@ -1,4 +1,4 @@
-"""From the extremes of each run to one range for each tensor."""
+"""Reduces the extremes of each run to one range for each tensor."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from pipeline.graph import Array, Range, Tensor
 from pipeline.plan.ranges import Ranges
 
 Reduction = Callable[[Array, Array], Range]
-"""From each run's minimum and maximum to a range."""
+"""A reduction makes one range from each run's minimum and maximum."""
 
 
 def min_max(minima: Array, maxima: Array) -> Range:

@@ -1,4 +1,4 @@
-"""Writes the operators that a plan puts between the source's own."""
+"""Writes the operators that a plan puts between the model's own."""
 
 from collections import Counter
 
@@ -37,7 +37,7 @@ class Inserter:
         return real
 
     def bound(self, tensor: Tensor, code: str, limit: float) -> Tensor:
-        """A MAXIMUM or a MINIMUM with one value, in the source's own type if the target has it."""
+        """Add a MAXIMUM or MINIMUM with `limit`, unless the target has none for this type."""
         name = f"{tensor.name}_{code.title()}"
         value = constant(self.unique(f"{name}_limit"), limit)
         if tensor.grid:

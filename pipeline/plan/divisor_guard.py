@@ -14,7 +14,7 @@ from pipeline.plan.plan import Plan, Value
 
 
 def least_divisor(plan: Plan, graph: Graph, op: Operator) -> float:
-    """The smallest divisor above zero that rounding leaves; 0 if there is nothing to guard."""
+    """Return the least positive divisor that rounding leaves, or 0 if none needs a guard."""
     uses, least = divisor_chain(graph, op), 0.0
     if not uses or not _is_positive(plan, *uses[0]):
         return least
@@ -29,6 +29,6 @@ def least_divisor(plan: Plan, graph: Graph, op: Operator) -> float:
 
 
 def _is_positive(plan: Plan, op: Operator, index: int) -> bool:
-    """Where the float model takes the logarithm of zero, it means to: that makes a mask."""
+    """Whether a divisor is meant to be above zero. A logarithm of zero makes a mask instead."""
     low, _ = plan.ranges.observed.get(op.operands[index], (-1.0, 0.0))
     return op.code == "RSQRT" or low > 0 or (low == 0 and op.code == "DIV")

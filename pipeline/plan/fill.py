@@ -11,21 +11,10 @@ import numpy as np
 
 from pipeline.analysis.control_flow import conditions
 from pipeline.errors import UserError, some
-from pipeline.graph import (
-    FLOAT,
-    Array,
-    DType,
-    Granularity,
-    Graph,
-    Mode,
-    Operator,
-    Range,
-    Tensor,
-    Trait,
-)
+from pipeline.graph import FLOAT, DType, Granularity, Graph, Mode, Operator, Range, Tensor, Trait
 from pipeline.graph.arithmetic import exact_channels, round_constant
 from pipeline.graph.mode import weights_only
-from pipeline.graph.tensor import FLT_MAX
+from pipeline.graph.tensor import FLT_MAX, Array
 from pipeline.plan.plan import Plan, Value
 from pipeline.plan.scheme import Scheme
 from pipeline.plan.weights import RoundedWeights, require_finite, weights_on_grid
@@ -71,14 +60,9 @@ def _holding_floats(plan: Plan) -> list[Operator]:
 
 
 def floating(plan: Plan) -> list[Operator]:
-    """The operators that compute in float32, less those that only steer or hand values on."""
+    """List the operators that compute in float32, less control flow and what only carries."""
     deciding = conditions(plan.model)
     return [op for op in _holding_floats(plan) if not op.has(Trait.CARRIES) and op not in deciding]
-
-
-def pads_with_lowest(op: Operator) -> bool:
-    value = op.input(2) if op.code == "PADV2" else None
-    return value is not None and value.data is not None and bool(value.data.max() == -FLT_MAX)
 
 
 def working_type(scheme: Scheme, op: Operator, mode: Mode) -> DType:
@@ -106,9 +90,8 @@ class _Filler:
 
     def graph(self, graph: Graph) -> None:
         for tensor in graph.inputs:
-            self.plan.made[tensor] = self.activation(
-                tensor, self.input_types.get(tensor, tensor.dtype)
-            )
+            dtype = self.input_types.get(tensor, tensor.dtype)
+            self.plan.made[tensor] = self.activation(tensor, dtype)
         for op in graph.operators:
             self.operator(op)
         entry = any(graph is self.plan.model.graphs[i] for i in self.plan.model.entries)
@@ -123,32 +106,31 @@ class _Filler:
             raise UserError(f"Tensor {tensor.name!r} has no range. Calibrate with data.path.")
         return spans[tensor]
 
-    def activation(self, tensor: Tensor, dtype: DType, grid_rule: Kernel | None = None) -> Value:
+    def activation(self, tensor: Tensor, dtype: DType, grid_kernel: Kernel | None = None) -> Value:
         if not tensor.is_float or dtype is DType.float32:
-            return Value(tensor, grid_rule=grid_rule)
+            return Value(tensor, grid_kernel=grid_kernel)
         span = self.span(tensor, dtype)
-        return Value(tensor, self.plan.grid(span, dtype, grid_rule), span, grid_rule=grid_rule)
+        return Value(
+            tensor, self.plan.grid(span, dtype, grid_kernel), span, grid_kernel=grid_kernel
+        )
 
     def operator(self, op: Operator) -> None:
         plan, mode = self.plan, self.plan.modes[op]
         kernel = self.scheme.target.kernel(op, mode) if mode.is_integer else None
         if kernel:
             plan.kernels[op] = kernel
-        if op.layout if kernel else mode != FLOAT:
+        if (kernel and op.layout) or (not kernel and mode != FLOAT):
             plan.weights[op] = self.recipe.rounded(op, mode)
         replaced = (op.layout.weights, op.layout.bias) if kernel and op.layout else ()
         dtype = working_type(self.scheme, op, mode)
         uses: list[Value | None] = []
+        reads_any_form = op.has(Trait.READS_SHAPE) and not self.scheme.one_compatible
         for index, tensor in enumerate(op.inputs):
             if tensor is None or index in replaced:
                 uses.append(None)
             elif tensor.is_constant:
-                uses.append(self.constant(op, index, kernel, dtype))
-            elif (
-                op.has(Trait.READS_SHAPE)
-                and not self.scheme.one_compatible
-                and tensor not in self.input_types
-            ):
+                uses.append(self.constant(op, index, tensor, dtype))
+            elif reads_any_form and tensor not in self.input_types:
                 uses.append(plan.made.setdefault(tensor, Value(tensor)))
             elif (first := op.inputs.index(tensor)) < index:
                 uses.append(uses[first])
@@ -156,21 +138,21 @@ class _Filler:
                 uses.append(self.use(tensor, dtype))
         plan.uses[op] = uses
         own = kernel if kernel and (kernel.fixed or kernel.whole) else None
-        # ONE's grid rules pass through the operators that it ties, TF-style pools aside.
+        # In ONE, a fixed or whole scale passes through tied operators, TF-style pools aside.
         passes = kernel and Tie.FORWARD in kernel.tie and op.code != "MAX_POOL_2D"
-        inherited = next((v.grid_rule for v in plan.data(op).values()), None) if passes else None
+        inherited = next((v.grid_kernel for v in plan.data(op).values()), None) if passes else None
         for tensor in op.outputs:
             value = plan.made[tensor] = self.activation(tensor, dtype, own)
-            value.grid_rule, value.grid_is_fixed = own or inherited, own is not None
+            value.grid_kernel, value.grid_is_fixed = own or inherited, own is not None
             value.has_siblings = len(op.outputs) > 1
             if self.scheme.one_compatible and dtype is not self.default:
                 value.readers += 1  # ONE counts its conversion back to the default, even if unused.
 
     def use(self, tensor: Tensor, dtype: DType) -> Value:
-        """The form of an activation that one more reader gets."""
+        """Return an activation in the type that a reader wants, and count that reader."""
         value = made = self.plan.made.setdefault(tensor, Value(tensor))
         alone = self.scheme.one_compatible and dtype not in (self.default, DType.float32)
-        if tensor.is_float and (dtype is not made.dtype or (alone and made.grid_rule)):
+        if tensor.is_float and (dtype is not made.dtype or (alone and made.grid_kernel)):
             if alone:
                 # ONE gives each such reader a conversion of its own, and the input one before it.
                 value = self.conversion(made, dtype)
@@ -184,10 +166,10 @@ class _Filler:
         value.readers += 1
         return value
 
-    def conversion(self, source: Value, dtype: DType) -> Value:
-        source.readers += 1
-        value = self.activation(source.tensor, dtype, source.grid_rule)
-        value.converted_from, value.grid_is_fixed = source, dtype is not source.dtype
+    def conversion(self, before: Value, dtype: DType) -> Value:
+        before.readers += 1
+        value = self.activation(before.tensor, dtype, before.grid_kernel)
+        value.converted_from, value.grid_is_fixed = before, dtype is not before.dtype
         return value
 
     def result(self, tensor: Tensor, dtype: DType) -> Value:
@@ -205,20 +187,16 @@ class _Filler:
             return self.use(tensor, dtype)
         return self.conversion(through, dtype)
 
-    def constant(self, op: Operator, index: int, kernel: Kernel | None, dtype: DType) -> Value:
-        tensor, mode = op.inputs[index], self.plan.modes[op]
-        assert tensor is not None and tensor.data is not None
-        if kernel is None or not tensor.is_float or not tensor.size:
+    def constant(self, op: Operator, index: int, tensor: Tensor, dtype: DType) -> Value:
+        if op not in self.plan.kernels or not tensor.is_float or not tensor.size:
             return Value(tensor)
-        key = op, index, mode
+        key = op, index, self.plan.modes[op]
         if key not in self.recipe.constants:
-            self.recipe.constants[key] = self.new_constant(op, index, kernel, dtype)
+            self.recipe.constants[key] = self.new_constant(op, index, tensor, dtype)
         return replace(self.recipe.constants[key])
 
-    def new_constant(self, op: Operator, index: int, kernel: Kernel, dtype: DType) -> Value:
-        mode, tensor = self.plan.modes[op], op.inputs[index]
-        assert tensor is not None
-        real = tensor.values
+    def new_constant(self, op: Operator, index: int, tensor: Tensor, dtype: DType) -> Value:
+        mode, kernel, real = self.plan.modes[op], self.plan.kernels[op], tensor.values
         by_channel = index in kernel.affine and mode.granularity is Granularity.channel
         if by_channel and real.size == (real.shape[-1:] or (1,))[0]:
             require_finite(tensor, real)

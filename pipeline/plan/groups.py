@@ -8,11 +8,13 @@ from pipeline.plan.recipe import Recipe
 
 @dataclass(frozen=True, eq=False)
 class Group:
+    """A group is a set of activations that ties keep on one grid."""
+
     tensors: list[Tensor]
-    """In running order."""
+    """The tensors are in running order."""
     grid: Grid
     fixed: bool
-    """An operator dictates the grid."""
+    """Whether a kernel dictates the grid."""
 
     def entries(self, graph: Graph) -> list[Tensor]:
         """The tensors through which values enter the group."""
@@ -25,7 +27,7 @@ class Group:
 
 
 def groups_of(recipe: Recipe, mode: Mode) -> list[Group]:
-    """In the entry graphs, with every layer in `precision` whatever its pin."""
+    """Find the groups of the entry graphs with every layer in `mode`, whatever its pin."""
     plan = recipe.uniform_plan(mode)
     graph = recipe.model.main
     forms = {t: plan.made[t] for t in graph.activations if plan.made[t].grid}
@@ -43,12 +45,12 @@ def groups_of(recipe: Recipe, mode: Mode) -> list[Group]:
             for other in others:
                 first += other
                 members |= dict.fromkeys(other, first)
-    found: dict[int, list[Tensor]] = {}
+    ordered: dict[int, list[Tensor]] = {}
     for tensor in graph.activations:
         if tensor in members:
-            found.setdefault(id(members[tensor]), []).append(tensor)
+            ordered.setdefault(id(members[tensor]), []).append(tensor)
     return [
-        Group(tensors, grid, any(forms[t].grid_rule for t in tensors))
-        for tensors in found.values()
+        Group(tensors, grid, any(forms[t].grid_kernel for t in tensors))
+        for tensors in ordered.values()
         if (grid := forms[tensors[0]].grid)
     ]

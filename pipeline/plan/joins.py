@@ -19,20 +19,18 @@ TOLERATED = {8: 6.0, 16: 256.0}
 
 
 def wide_joins(model: Model, scheme: Scheme, spans: Mapping[Tensor, Range]) -> dict[str, Mode]:
-    """The precision of each uneven join, and of what follows it up to an output."""
+    """Choose the mode of each uneven join, and of what follows it up to an output."""
     graph, default, target = model.main, scheme.default, scheme.target
-    floats = scheme.float_as_last_resort
-    found = {}
+    floats, int16 = scheme.float_as_last_resort, scheme.levels.get(16)
+    modes = {}
     for op, ratio in _ratios(graph, scheme, spans).items():
         if ratio <= TOLERATED[default.activations.bits]:
             continue
-        wide = scheme.levels.get(16)
-        if wide and target.resolve(op, wide) == FLOAT:
-            wide = None
+        wide = int16 if int16 and target.resolve(op, int16) != FLOAT else None
         chosen = FLOAT if floats and (wide is None or ratio > TOLERATED[16]) else wide
         if chosen and chosen != default and op.layer not in scheme.pins:
-            found[op.layer] = chosen
-    return found
+            modes[op.layer] = chosen
+    return modes
 
 
 def _ratios(graph: Graph, scheme: Scheme, spans: Mapping[Tensor, Range]) -> dict[Operator, float]:
@@ -41,9 +39,9 @@ def _ratios(graph: Graph, scheme: Scheme, spans: Mapping[Tensor, Range]) -> dict
     wanted = {tensor for tensor, dtype in types if dtype is DType.float32}
     assembling = []
     for op in reversed(graph.operators):
-        if (sources := joined_from(op)) and op.outputs[0] in wanted:
+        if (parts := joined_from(op)) and op.outputs[0] in wanted:
             assembling.append(op)
-            wanted.update(sources)
+            wanted.update(parts)
 
     def width(tensor: Tensor) -> float:
         span = span_of(tensor, spans, (0.0, 0.0))

@@ -20,17 +20,17 @@ def _strings(value: Any) -> list[str]:
 
 def layers_by_name(model: Model) -> dict[str, list[Operator]]:
     """The operators that each name selects: a layer's own, and that of any of its outputs."""
-    found: dict[str, list[Operator]] = {}
+    named: dict[str, list[Operator]] = {}
     for op in model.operators:
         for name in dict.fromkeys((op.layer, *(tensor.name for tensor in op.outputs))):
-            found.setdefault(name, []).append(op)
-    return found
+            named.setdefault(name, []).append(op)
+    return named
 
 
 def resolve_layers(
     entries: Iterable[Any], model: Model, target: Target, default: Mode
 ) -> dict[str, Mode]:
-    """The precision of each layer that the entries select, by `Operator.layer`."""
+    """Return the mode of each layer that the entries select, by `Operator.layer`."""
     parsed = [checked_fields(e, _KEYS, f"Layer setting {i + 1}") for i, e in enumerate(entries)]
     if not parsed:
         return {}
@@ -72,17 +72,17 @@ def _mode(entry: Mapping[str, Any], target: Target, default: Mode) -> Mode:
 
 def _matching(key: str, text: str, model: Model) -> list[Operator]:
     if key == "op_type":
-        found = [op for op in model.operators if text.upper() in (op.code, op.label.upper())]
+        matched = [op for op in model.operators if text.upper() in (op.code, op.label.upper())]
         hint = f"The model has {some(sorted({op.label for op in model.operators}), 30)}."
     else:
         try:
-            found = [op for op in model.operators if re.search(text, op.layer)]
+            matched = [op for op in model.operators if re.search(text, op.layer)]
         except re.error as error:
             raise UserError(f"The pattern {text!r} is no regular expression: {error}.") from None
         hint = "job=operators lists the names."
-    if not found:
+    if not matched:
         raise UserError(f"The layer setting {key}={text!r} matches no layer. {hint}")
-    return found
+    return matched
 
 
 def _present_names(

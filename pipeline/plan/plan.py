@@ -13,21 +13,21 @@ from pipeline.targets import Kernel
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """One form of a tensor: as it is made, after a conversion, or a constant for one use."""
+    """A value is one form of a tensor: as made, as converted, or a constant for one use."""
 
     tensor: Tensor
     grid: Grid | None = None
-    """None if the tensor keeps its type."""
+    """The grid is None if the tensor keeps its type."""
     span: Range = (0.0, 0.0)
     converted_from: "Value | None" = None
     """What a QUANTIZE or DEQUANTIZE makes this value from."""
-    grid_rule: Kernel | None = None
+    grid_kernel: Kernel | None = None
     """The kernel whose fixed or whole scale governs the grid at any width."""
     grid_is_fixed: bool = False
-    """`grid_rule` overrides a grid that propagation brings."""
+    """Whether `grid_kernel` also overrides a grid that propagation brings."""
     readers: int = 0
     has_siblings: bool = False
-    """Its operator has other outputs."""
+    """Whether its operator has other outputs."""
     real: Array | None = None
     """A constant's values, within its bounds."""
     integers: Array | None = None
@@ -43,21 +43,21 @@ class Value:
         return self.converted_from.origin if self.converted_from else self
 
     def take(self, grid: Grid | None) -> None:
-        """Move to another grid, as far as this value's grid rule allows."""
-        if grid and self.grid_rule and self.grid_is_fixed:
-            grid = grid_by_rule(self.grid_rule, grid, self.span)
+        """Move to another grid, as far as the kernel that governs this value allows."""
+        if grid and self.grid_kernel and self.grid_is_fixed:
+            grid = constrained_grid(self.grid_kernel, grid, self.span)
         self.grid, self.integers = grid, None
 
 
-def grid_by_rule(grid_rule: Kernel | None, grid: Grid, span: Range) -> Grid:
-    if grid_rule and grid.dtype.bits in grid_rule.fixed:
-        return fixed_grid(grid_rule.fixed, grid.dtype)
-    return whole_grid(grid, span) if grid_rule and grid_rule.whole else grid
+def constrained_grid(grid_kernel: Kernel | None, grid: Grid, span: Range) -> Grid:
+    if grid_kernel and grid.dtype.bits in grid_kernel.fixed:
+        return fixed_grid(grid_kernel.fixed, grid.dtype)
+    return whole_grid(grid, span) if grid_kernel and grid_kernel.whole else grid
 
 
 @dataclass
 class Plan:
-    """Every decision that leads from a float model to one result, as plain data."""
+    """A plan holds every decision that leads from a float model to one result, as plain data."""
 
     model: Model
     scheme: Scheme
@@ -69,7 +69,7 @@ class Plan:
     """The kernels of the operators that have integer activations."""
     made: dict[Tensor, Value] = field(default_factory=dict)
     uses: dict[Operator, list[Value | None]] = field(default_factory=dict)
-    """By input. None for an absent one, and for weights and biases, which are in `weights`."""
+    """The value at each input. It is None for an absent one, and for those in `weights`."""
     weights: dict[Operator, RoundedWeights] = field(default_factory=dict)
     results: dict[Graph, list[Value]] = field(default_factory=dict)
     """The values that each graph gives as its outputs."""
@@ -82,7 +82,6 @@ class Plan:
     def outputs(self, op: Operator) -> list[Value]:
         return [value for tensor in op.outputs if (value := self.made[tensor]).grid]
 
-    def grid(self, span: Range, dtype: DType, grid_rule: Kernel | None = None) -> Grid:
-        return grid_by_rule(
-            grid_rule, activation_grid(span, dtype, relative=not self.scheme.one_compatible), span
-        )
+    def grid(self, span: Range, dtype: DType, grid_kernel: Kernel | None = None) -> Grid:
+        own = activation_grid(span, dtype, relative=not self.scheme.one_compatible)
+        return constrained_grid(grid_kernel, own, span)

@@ -15,37 +15,34 @@ HEADROOM = 32767 / 16383
 
 @dataclass(frozen=True)
 class Ranges:
+    """Holds what calibration learned about the real values of each activation."""
+
     observed: Mapping[Tensor, Range]
-    """Finite, by the calibration's rule."""
+    """The finite range of each tensor, as `calibrate.mode` reduced it from the samples."""
     unbounded: Mapping[Tensor, Range] = field(default_factory=dict)
     """The tensors that held infinities, with an infinite end on each side that did."""
     row_maxima: Mapping[Tensor, float] = field(default_factory=dict)
     """For the input of a SOFTMAX, the lowest maximum of any row that is not wholly masked."""
     clipped: Mapping[Tensor, Range] = field(default_factory=dict)
-    """Better ranges for 8 bits."""
+    """Narrower ranges from refinement, which replace the observed ones at 8 bits."""
 
     def clamped(self, model: Model, bits: int, *, one_compatible: bool) -> ClampedRanges:
-        """The range of each tensor at a width. For ONE's numbers, only infinities are clamped."""
+        """Give the ranges for `bits`-bit grids. For ONE's numbers, only infinities are clamped."""
         spans, guards = dict(self.observed), not one_compatible
         if guards and bits == 8:
             spans |= self.clipped
         elif guards:
-            spans = {t: _with_headroom(span) for t, span in spans.items()}
+            spans = {t: (min(a, HEADROOM * a), max(b, HEADROOM * b)) for t, (a, b) in spans.items()}
         reach = {**spans, **self.unbounded}
         if guards:
             reach |= masked_spans(model, reach)
-        found = clamp_ranges(model, reach, self.row_maxima, bits)
-        for tensor, span in found.spans.items():
+        clamped = clamp_ranges(model, reach, self.row_maxima, bits)
+        for tensor, span in clamped.spans.items():
             if guards or tensor in self.unbounded:
                 low, high = (
                     end if math.isfinite(end) else finite
                     for end, finite in zip(span, spans[tensor], strict=True)
                 )
                 spans[tensor] = low, high
-        return ClampedRanges(
-            spans, found.bounds, {t: max(map(abs, span)) for t, span in reach.items()}
-        )
-
-
-def _with_headroom(span: Range) -> Range:
-    return min(span[0], HEADROOM * span[0]), max(span[1], HEADROOM * span[1])
+        peaks = {t: max(map(abs, span)) for t, span in reach.items()}
+        return ClampedRanges(spans, clamped.bounds, peaks)

@@ -39,7 +39,7 @@ class Rounding:
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """A float model with its ranges and settings. Only the choice of modes is left open."""
+    """A recipe is a float model with its ranges and settings. It leaves only the modes open."""
 
     model: Model
     scheme: Scheme
@@ -49,9 +49,13 @@ class Recipe:
     widened: Layers = field(default_factory=dict)
     """The layers that refinement keeps wide."""
     refined: bool = False
+    constants: dict[tuple[Operator, int, Mode], Value] = field(default_factory=dict, init=False)
+    """The constants other than weights that plans have rounded so far, by use."""
+    _nearest: dict[tuple[object, ...], Tensor] = field(default_factory=dict, init=False)
+    _clamped: dict[int, ClampedRanges] = field(default_factory=dict, init=False)
 
     def layers(self, chosen: Layers) -> dict[str, Mode]:
-        """A solver's choice, under the user's layer settings."""
+        """Merge a solver's choice with the widened layers. The user's settings override both."""
         return {**self.widened, **self.joined, **chosen, **self.pins}
 
     def plan(self, chosen: Layers) -> Plan:
@@ -81,12 +85,10 @@ class Recipe:
 
     def clamped(self, dtype: DType) -> ClampedRanges:
         """The ranges for tensors of this type, clamped to what their readers can tell apart."""
-        if dtype.bits not in self._clamped:
-            one = self.scheme.one_compatible
-            self._clamped[dtype.bits] = self.ranges.clamped(
-                self.model, dtype.bits, one_compatible=one
-            )
-        return self._clamped[dtype.bits]
+        bits, one = dtype.bits, self.scheme.one_compatible
+        if bits not in self._clamped:
+            self._clamped[bits] = self.ranges.clamped(self.model, bits, one_compatible=one)
+        return self._clamped[bits]
 
     def rounded(self, op: Operator, mode: Mode) -> RoundedWeights:
         """An operator's weights in a mode. Each buffer is rounded once for each encoding."""
@@ -95,10 +97,8 @@ class Recipe:
     def nearest(self, op: Operator, encoding: Encoding) -> RoundedWeights:
         """An operator's weights rounded to the nearest, with its own bias."""
         tensor, axis, known = op.weights, op.channel_axis, self._nearest
-        own, buffer = (
-            (tensor, axis, encoding),
-            (self.weights.get(op, op), tensor.shape, axis, encoding),
-        )
+        own = tensor, axis, encoding
+        buffer = self.weights.get(op, op), tensor.shape, axis, encoding
         if buffer not in known:
             relative = not self.scheme.one_compatible
             known[buffer] = round_weights(tensor, encoding, axis, relative=relative)
@@ -112,7 +112,7 @@ class Recipe:
 
     @cached_property
     def pins(self) -> Layers:
-        """The user's layer settings. Of those for layers that were merged, the widest holds."""
+        """The user's layer settings, in which merged layers take the widest of their modes."""
         given, pins = self.scheme.pins, dict(self.scheme.pins)
         for op in self.model.operators:
             if modes := [given[name] for name in (op.layer, *op.absorbed) if name in given]:
@@ -126,16 +126,3 @@ class Recipe:
         if self.scheme.one_compatible or not self.ranges.observed:
             return {}
         return wide_joins(self.model, self.scheme, self.ranges.observed)
-
-    @cached_property
-    def constants(self) -> dict[tuple[Operator, int, Mode], Value]:
-        """The constants other than weights that plans have rounded so far, by use."""
-        return {}
-
-    @cached_property
-    def _nearest(self) -> dict[tuple[object, ...], Tensor]:
-        return {}
-
-    @cached_property
-    def _clamped(self) -> dict[int, ClampedRanges]:
-        return {}

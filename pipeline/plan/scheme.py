@@ -16,7 +16,7 @@ from pipeline.targets import Target
 
 @dataclass(frozen=True)
 class Scheme:
-    """The user's settings for quantization, resolved for one model and one target."""
+    """A scheme holds the user's `quantize.*` settings, resolved for one model and one target."""
 
     target: Target
     default: Mode
@@ -43,7 +43,7 @@ class Scheme:
     def of(
         config: QuantizeConfig, model: Model, target: Target, levels: Sequence[Any] | None = None
     ) -> "Scheme":
-        """`levels` is `solver.levels`. Raises a `UserError` for settings that do not fit."""
+        """Resolve the keys, or raise a `UserError`. `levels` is the value of `solver.levels`."""
         path, one = config.quant_config, not config.guards
         file = LayerFile.read(Path(path).expanduser()) if path else LayerFile()
         if config.algorithm is Algorithm.QuantizeWeights:

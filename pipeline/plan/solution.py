@@ -25,7 +25,7 @@ class ErrorLimit:
 
 @dataclass(frozen=True)
 class Solution:
-    """A recipe with its choice of modes, and what the written model must achieve."""
+    """A solution is a recipe with its choice of modes, and what the result must achieve."""
 
     recipe: Recipe | None = None
     """None if the run only edits a model that is already quantized."""

@@ -1,26 +1,26 @@
-"""Ties the grids of a filled plan, as the operator table says."""
+"""Ties the grids of a filled plan, as its target's kernels ask."""
 
 from pipeline.config import Propagation
 from pipeline.graph import Grid, Operator
 from pipeline.graph.operator import Activation
-from pipeline.plan.fill import pads_with_lowest
+from pipeline.graph.tensor import FLT_MAX
 from pipeline.plan.plan import Plan, Value
 from pipeline.targets import Tie
 
 
-def tie(plan: Plan, mode: Propagation) -> None:
-    """Operators are in running order, so one walk in each direction reaches the fixed point."""
-    if mode is Propagation.full:
+def tie(plan: Plan, propagation: Propagation) -> None:
+    """Tie the grids in place. Operators are in running order, so one walk each way is enough."""
+    if propagation is Propagation.full:
         for op in reversed(plan.kernels):
             if Tie.BACKWARD in plan.kernels[op].tie:
                 _backward(plan, op)
     for op, kernel in plan.kernels.items():
-        if mode is Propagation.full:
+        if propagation is Propagation.full:
             if Tie.FORWARD in kernel.tie:
                 _forward(plan, op)
             elif kernel.strict:
                 _convert_inputs(plan, op)
-        elif mode is Propagation.forward and _first_pass_ties(plan, op):
+        elif propagation is Propagation.forward and _first_pass_ties(plan, op):
             _forward(plan, op)
         if kernel.finest:
             if op.code in ("ADD", "SUB") and len(plan.data(op)) == 2:
@@ -31,9 +31,14 @@ def tie(plan: Plan, mode: Propagation) -> None:
 
 
 def _first_pass_ties(plan: Plan, op: Operator) -> bool:
-    """What ONE's first PropagateQuantParamPass ties."""
+    """Whether ONE's first PropagateQuantParamPass ties this operator's grids."""
     alone = all(value.readers <= 1 for value in plan.data(op).values())
     return op.code == "TRANSPOSE" or (op.code == "RESHAPE" and alone)
+
+
+def _pads_with_lowest(op: Operator) -> bool:
+    value = op.input(2) if op.code == "PADV2" else None
+    return value is not None and value.data is not None and bool(value.data.max() == -FLT_MAX)
 
 
 def _impose(value: Value, giver: Value) -> None:
@@ -46,7 +51,7 @@ def _backward(plan: Plan, op: Operator) -> None:
     kernel = plan.kernels[op]
     if not outputs or (op.activation is not Activation.NONE and not kernel.strict):
         return
-    if pads_with_lowest(op) and plan.scheme.one_compatible:
+    if _pads_with_lowest(op) and plan.scheme.one_compatible:
         _impose(outputs[0], inputs[0])
         _impose(inputs[2], inputs[0])
         return
@@ -85,9 +90,8 @@ def _cut_summands(plan: Plan, op: Operator) -> None:
         reach = peaks[1 - index] + peaks[2]
         if peaks[index] > 32 * reach and not value.tensor.is_constant:
             span = max(value.span[0], -reach), min(value.span[1], reach)
-            plan.uses[op][index] = Value(
-                value.tensor, plan.grid(span, value.dtype), span, value.origin
-            )
+            grid = plan.grid(span, value.dtype)
+            plan.uses[op][index] = Value(value.tensor, grid, span, value.origin)
 
 
 def _coarsen(plan: Plan, op: Operator) -> None:

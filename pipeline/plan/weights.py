@@ -1,4 +1,4 @@
-"""The weights and the bias of a layer, in a precision."""
+"""Rounds the weights of a weighted operator, and keeps its sums from overflowing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,26 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.graph import (
-    FLOAT,
-    Array,
-    DType,
-    Granularity,
-    Grid,
-    Mode,
-    Model,
-    Operator,
-    Tensor,
-    constant,
-)
-from pipeline.graph.arithmetic import (
-    asymmetric,
-    round_onto,
-    round_within,
-    symmetric,
-)
+from pipeline.graph import FLOAT, Array, DType, Granularity, Grid, Mode, Model, Operator, Tensor
+from pipeline.graph.arithmetic import asymmetric, round_onto, round_within, symmetric
 from pipeline.graph.mode import Encoding
-from pipeline.graph.tensor import FLT_MAX, stored
+from pipeline.graph.tensor import FLT_MAX, constant, stored
 from pipeline.util.workers import each
 
 # The temporaries of a block of this many values stay in a core's cache.
@@ -101,10 +85,8 @@ def _earlier_grid(tensor: Tensor, dtype: DType, axis: int | None) -> Grid | None
     if not np.allclose(high - low, steps * grid.scale, rtol=1e-4, atol=0):
         return None
     grid = replace(grid, dtype=dtype, axis=axis or 0)
-    floor, ceiling, step = (grid.spread(x, len(tensor.shape)) for x in (low, high, grid.scale))
-    return (
-        grid if np.all((tensor.values > floor - step) & (tensor.values < ceiling + step)) else None
-    )
+    low, high, step = (grid.spread(x, len(tensor.shape)) for x in (low, high, grid.scale))
+    return grid if np.all((tensor.values > low - step) & (tensor.values < high + step)) else None
 
 
 def dequantized(weights: Tensor) -> Tensor:
@@ -126,11 +108,10 @@ def weights_on_grid(model: Model, mode_of: Callable[[Operator], Mode]) -> dict[O
     }
 
 
-def with_stored_weights(model: Model, input_grid: Model) -> Model:
+def with_stored_weights(model: Model, source: Model) -> Model:
     """The float model, with the integer weights back that loading turned into floats."""
-    kept = {
-        op.layer: op.weights for op in input_grid.operators if op.layout and op.weights.is_quantized
-    }
+    weighted = (op for op in source.operators if op.layout)
+    kept = {op.layer: op.weights for op in weighted if op.weights.is_quantized}
     hybrids = (op for op in model.operators if op.layout and op.layer in kept)
     return model.replacing({op: [op.with_weights(kept[op.layer])] for op in hybrids})
 
@@ -138,15 +119,13 @@ def with_stored_weights(model: Model, input_grid: Model) -> Model:
 def without_overflow(
     rounded: RoundedWeights, axis: int, input_grid: Grid, accumulator_bits: int
 ) -> Tensor:
-    """The weights, on a coarser scale in each channel whose sum could leave the accumulator."""
+    """Return the weights, on a coarser scale in each channel whose sum could overflow."""
     weights, grid = rounded.weights, rounded.weights.grid
     assert grid is not None
     channels = weights.shape[axis]
     room = 0.999 * 2.0 ** (accumulator_bits - 1)
     reach = max(np.abs(input_grid.span)) / float(input_grid.scale[0])
-    bias = (
-        np.zeros(1) if rounded.bias is None else np.abs(rounded.bias.reshape(-1), dtype=np.float64)
-    )
+    bias = np.abs(np.ravel(0 if rounded.bias is None else rounded.bias), dtype=np.float64)
     bias /= float(input_grid.scale[0])
     terms = weights.size // channels
     if np.all(bias / grid.scale + reach * terms * 2.0**weights.dtype.bits < room):

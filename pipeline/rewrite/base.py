@@ -9,9 +9,9 @@ from pipeline.graph.match import Matcher, matches
 from pipeline.graph.validation import MalformedGraph, checked
 
 Rewrite = Callable[[Model], Model]
-"""It returns the very model that it was given if it finds nothing to change."""
+"""A rewrite maps a model to an equivalent one, or to itself if it finds nothing to change."""
 Changes = Mapping[Operator, Sequence[Operator]]
-"""Operators, each with those that take its place."""
+"""A pattern's changes map each operator to those that take its place."""
 
 
 def rewritten(model: Model, *rewrites: Rewrite) -> Model:

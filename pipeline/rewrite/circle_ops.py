@@ -1,4 +1,4 @@
-"""Circle's own operators, in LiteRT's."""
+"""Expresses the operators that only Circle has in those of LiteRT, for the simulation."""
 
 from collections.abc import Callable
 from itertools import chain, repeat
@@ -14,7 +14,7 @@ def _normalized(b: Builder, x: Tensor, axes: list[int], epsilon: float) -> Tenso
 
 
 def _instance_norm(b: Builder, op: Operator) -> None:
-    """Rank 4 is N, H, W, C; rank 3 is N, C, D."""
+    """Normalize each channel. The axes are N, H, W, C at rank 4, and N, C, D at rank 3."""
     x, gamma, beta = op.operands
     axes, shape = ([1, 2], [-1]) if len(x.shape) == 4 else ([2], [-1, 1])
     centred = b.map("SUB", x, b.reduce("MEAN", x, axes, keep=True))
@@ -56,9 +56,9 @@ def _gru(b: Builder, op: Operator) -> None:
     if (on_input.shape, on_state.shape) != ((3 * width, *x.shape[2:]), (3 * width, width)):
         raise UserError(f"The weights of {op} do not fit {x} and {state}. Export the model again.")
 
-    def gates(source: Tensor, weights: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
-        shape = source.size // weights.shape[1], weights.shape[0]
-        inputs = source, weights, bias
+    def gates(values: Tensor, weights: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
+        shape = values.size // weights.shape[1], weights.shape[0]
+        inputs = values, weights, bias
         return b.split(b.add("FULLY_CONNECTED", inputs, shape, "FullyConnectedOptions"), 1, 3)
 
     h, history = b.reshape(state, [-1, on_state.shape[1]]), []

@@ -14,7 +14,7 @@ _SHUFFLED, _SHUFFLED_ROWS = 127, 16
 
 
 class Folder:
-    """Passes over the graphs of one model. What they fold twice is computed once, as one array."""
+    """Folds the constants of one model. A buffer that is folded twice gives one array."""
 
     def __init__(self, file_format: Format) -> None:
         self.format = file_format
@@ -22,13 +22,13 @@ class Folder:
         self.tensors: dict[tuple[Tensor, int], Tensor] = {}
 
     def fold(
-        self, source: Tensor, into: Tensor, compute: Callable[[], Array], *how: object
+        self, original: Tensor, into: Tensor, compute: Callable[[], Array], *how: object
     ) -> Tensor:
-        """`into` as a constant, whose values follow from those of `source` and from `how`."""
-        key = id(source.data), *how
+        """Make `into` a constant, computed once for each buffer of `original` and each `how`."""
+        key = id(original.data), *how
         if key not in self.arrays:
-            # Holding the source's array keeps its id from being used again.
-            self.arrays[key] = source.data, compute()
+            # Holding the original's array keeps its id from being used again.
+            self.arrays[key] = original.data, compute()
         data = self.arrays[key][1]
         if (into, id(data)) not in self.tensors:
             made = Tensor(into.name, into.dtype, data.shape, data, into.grid)
@@ -40,10 +40,8 @@ class Folder:
     def dense(self, tensor: Tensor) -> Tensor:
         return self.fold(tensor, tensor, lambda: densify(tensor), "dense", layout_key(tensor))
 
-    def real(self, source: Tensor, into: Tensor) -> Tensor:
-        return self.fold(
-            source, into, lambda: source.values.astype(np.float32, copy=False), "real", source.grid
-        )
+    def real(self, packed: Tensor, into: Tensor) -> Tensor:
+        return self.fold(packed, into, lambda: np.asarray(packed.values, "f4"), "real", packed.grid)
 
     def decoded(self, graph: Graph) -> Graph:
         """sparse float16 -> DENSIFY -> DEQUANTIZE -> CONV     =>     float32 -> CONV"""
@@ -51,14 +49,14 @@ class Folder:
         kept = []
         for op in graph.operators:
             decodes = op.code in ("DENSIFY", "DEQUANTIZE")
-            source = folded.get(op.operands[0], op.operands[0]) if decodes else None
-            if source is None or not source.is_constant or source.dtype is DType.other:
+            original = folded.get(op.operands[0], op.operands[0]) if decodes else None
+            if original is None or not original.is_constant or original.dtype is DType.other:
                 kept.append(op)
             elif op.code == "DENSIFY":
                 made = op.outputs[0]
-                folded[made] = replace(source, name=made.name, grid=source.grid or made.grid)
+                folded[made] = replace(original, name=made.name, grid=original.grid or made.grid)
             else:
-                folded[op.outputs[0]] = self.real(source, op.outputs[0])
+                folded[op.outputs[0]] = self.real(original, op.outputs[0])
         return graph.with_operators(kept).rewired(folded) if folded else graph
 
     def without_hybrids(self, graph: Graph) -> Graph:
@@ -93,7 +91,7 @@ class Folder:
         return self.real(weights, weights)
 
     def with_direct_weights(self, graph: Graph) -> Graph:
-        """constant -> TRANSPOSE -> RESHAPE -> a layer's weights or bias     =>     constant"""
+        """constant -> TRANSPOSE -> RESHAPE -> weights or bias     =>     constant"""
         moves: dict[Tensor, Operator] = {}
         known: dict[Tensor, Tensor] = {}
 
@@ -103,16 +101,16 @@ class Folder:
                 chain.append(moves[start])
                 start = moves[start].operands[0]
             for move in reversed(chain):
-                source = move.operands[0]
-                known[move.outputs[0]] = self.moved(move, known.get(source, source))
+                original = move.operands[0]
+                known[move.outputs[0]] = self.moved(move, known.get(original, original))
             return known[tensor]
 
         changes = {}
         for op in graph.operators:
             if op.has(Trait.REARRANGES):
-                source, *settings = op.operands
-                fixed = source.is_constant or source in moves
-                if fixed and source.is_float and all(t.is_constant for t in settings):
+                original, *settings = op.operands
+                fixed = original.is_constant or original in moves
+                if fixed and original.is_float and all(t.is_constant for t in settings):
                     moves[op.outputs[0]] = op
             elif layout := op.layout:
                 given = {i: op.input(i) for i in (layout.weights, layout.bias)}
@@ -122,15 +120,17 @@ class Folder:
                     changes[op] = [plain]
         return graph.replacing(changes)
 
-    def moved(self, op: Operator, source: Tensor) -> Tensor:
-        made, data = op.outputs[0], source.values
+    def moved(self, op: Operator, original: Tensor) -> Tensor:
+        made, data = op.outputs[0], original.values
         try:
             if op.code != "TRANSPOSE":
-                return self.fold(source, made, lambda: data.reshape(made.shape), made.shape)
+                return self.fold(original, made, lambda: data.reshape(made.shape), made.shape)
             axes = op.operands[1].values.reshape(-1).tolist()
-            return self.fold(source, made, lambda: data.transpose(axes).copy(), "transpose", *axes)
+            return self.fold(
+                original, made, lambda: data.transpose(axes).copy(), "transpose", *axes
+            )
         except (ValueError, TypeError) as error:
-            raise UserError(f"The model is corrupt: {op} does not fit {source}.") from error
+            raise UserError(f"The model is corrupt: {op} does not fit {original}.") from error
 
     def unshuffled(self, op: Operator) -> Operator:
         weights = op.operands[1]

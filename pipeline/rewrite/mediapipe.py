@@ -27,21 +27,21 @@ def builtin_operators(_: Matcher, op: Operator) -> Changes:
             f"The model is corrupt: {op} has tensors of ranks {ranks}, padding {padding} "
             f"and strides {stride_h} and {stride_w}. Export it again."
         )
-    source, weights, bias, made = *op.operands, op.outputs[0]
+    x, weights, bias, made = *op.operands, op.outputs[0]
     b = Builder(op.layer)
-    shape = _output_shape(b, source, made, (1, stride_h, stride_w, 0))
+    shape = _output_shape(b, x, made, (1, stride_h, stride_w, 0))
     fields = {"padding": _PADDINGS[padding], "strideW": stride_w, "strideH": stride_h}
-    b.add("TRANSPOSE_CONV", (shape, weights, source, bias), made, "TransposeConvOptions", **fields)
+    b.add("TRANSPOSE_CONV", (shape, weights, x, bias), made, "TransposeConvOptions", **fields)
     return {op: b.operators}
 
 
-def _output_shape(b: Builder, source: Tensor, made: Tensor, steps: tuple[int, ...]) -> Tensor:
+def _output_shape(b: Builder, x: Tensor, made: Tensor, steps: tuple[int, ...]) -> Tensor:
     """A constant, or for a dynamic input `steps` times its shape plus a constant."""
     name = f"{made.name}/output_shape"
-    if not source.is_dynamic:
+    if not x.is_dynamic:
         return constant(name, made.shape, DType.int32)
     sizes, scaled, shape = (Tensor(name + end, DType.int32, (4,)) for end in ("/in", "/scaled", ""))
-    rest = [out - step * x for out, step, x in zip(made.shape, steps, source.shape, strict=True)]
-    b.add("SHAPE", [source], sizes, "ShapeOptions", outType=DType.int32)
+    rest = [out - step * n for out, step, n in zip(made.shape, steps, x.shape, strict=True)]
+    b.add("SHAPE", [x], sizes, "ShapeOptions", outType=DType.int32)
     b.map("MUL", sizes, constant(f"{name}/steps", steps, DType.int32), into=scaled)
     return b.map("ADD", scaled, constant(f"{name}/rest", rest, DType.int32), into=shape)

@@ -22,13 +22,13 @@ def with_fresh_shapes(graph: Graph) -> Graph:
     return graph.rewired(fresh) if fresh else graph
 
 
-def _reshaped(op: Operator, source: Tensor) -> tuple[int, ...] | None:
+def _reshaped(op: Operator, x: Tensor) -> tuple[int, ...] | None:
     """The output's shape, where the file is enough to know it."""
     given = op.input(1)
     wanted = given.data if given else op.option("newShape")
-    if source.is_dynamic or wanted is None or getattr(wanted, "ndim", 1) != 1:
+    if x.is_dynamic or wanted is None or getattr(wanted, "ndim", 1) != 1:
         return None
     sizes = [int(size) for size in wanted]
-    rest = source.size // max(abs(math.prod(sizes)), 1)
+    rest = x.size // max(abs(math.prod(sizes)), 1)
     shape = tuple(rest if size == -1 else size for size in sizes)
-    return shape if math.prod(shape) == source.size and min(shape, default=0) > 0 else None
+    return shape if math.prod(shape) == x.size and min(shape, default=0) > 0 else None

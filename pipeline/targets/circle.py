@@ -5,20 +5,16 @@ from typing import Self
 
 from pipeline.graph import DType, Format, Granularity, Mode, Model
 from pipeline.graph.mode import weights_only
-from pipeline.targets.kernel import Kernel, KernelTable, Tie, merged, rows
+from pipeline.targets.kernel import Kernel, Tie, merged, rows
 from pipeline.targets.target import Target
 
-UINT8, INT16 = Mode(DType.uint8, DType.uint8), Mode(DType.int16, DType.int16)
-
-
-def _rows(codes: str, kernel: Kernel) -> KernelTable:
-    return rows(codes, kernel, UINT8, INT16)
+MODES = UINT8, INT16 = Mode(DType.uint8, DType.uint8), Mode(DType.int16, DType.int16)
 
 
 # The table of ONE's QuantizeWithMinMax pass.
 ONE_KERNELS = {
-    **_rows("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV", Kernel()),
-    **_rows(
+    **rows("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV", Kernel(), *MODES),
+    **rows(
         """ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND
         BROADCAST_TO CAST COS CUMSUM DEPTH_TO_SPACE DIV ELU EMBEDDING_LOOKUP EQUAL EXP EXPAND_DIMS
         FILL GATHER_ND GELU GREATER GREATER_EQUAL HARD_SWISH L2_NORMALIZATION L2_POOL_2D LEAKY_RELU
@@ -29,31 +25,32 @@ ONE_KERNELS = {
         SELECT SELECT_V2 SHAPE SIGN SIN SLICE SPACE_TO_BATCH_ND SPACE_TO_DEPTH SQRT SQUARE
         SQUARED_DIFFERENCE SQUEEZE SUB SUM TILE TOPK_V2 UNIQUE ZEROS_LIKE""",
         Kernel(),
+        *MODES,
     ),
-    **_rows("PRELU", Kernel(affine=(1,))),
-    **_rows("RMS_NORM", Kernel(affine=(1,))),
-    **_rows("INSTANCE_NORM", Kernel(affine=(1, 2))),
-    **_rows("LOGISTIC", Kernel(fixed={8: (1 / 256, 0), 16: (1 / 32768, 0)})),
-    **_rows("TANH", Kernel(fixed={8: (2 / 256, 128), 16: (1 / 32768, 0)})),
-    **_rows("SOFTMAX", Kernel(fixed={8: (1 / 255, 0), 16: (1 / 32767, 0)})),
-    **_rows("CEIL FLOOR FLOOR_DIV FLOOR_MOD", Kernel(whole=True)),
-    **_rows("CONCATENATION ONE_HOT PACK PADV2", Kernel(tie=Tie.BACKWARD)),
-    **_rows("RESHAPE TRANSPOSE", Kernel(tie=Tie.BOTH)),
-    **_rows("GATHER", Kernel(tie=Tie.FORWARD)),
-    **_rows("SPLIT SPLIT_V STRIDED_SLICE UNPACK", Kernel(tie=Tie.FORWARD, strict=True)),
+    **rows("PRELU RMS_NORM", Kernel(affine=(1,)), *MODES),
+    **rows("INSTANCE_NORM", Kernel(affine=(1, 2)), *MODES),
+    **rows("LOGISTIC", Kernel(fixed={8: (1 / 256, 0), 16: (1 / 32768, 0)}), *MODES),
+    **rows("TANH", Kernel(fixed={8: (2 / 256, 128), 16: (1 / 32768, 0)}), *MODES),
+    **rows("SOFTMAX", Kernel(fixed={8: (1 / 255, 0), 16: (1 / 32767, 0)}), *MODES),
+    **rows("CEIL FLOOR FLOOR_DIV FLOOR_MOD", Kernel(whole=True), *MODES),
+    **rows("CONCATENATION ONE_HOT PACK PADV2", Kernel(tie=Tie.BACKWARD), *MODES),
+    **rows("RESHAPE TRANSPOSE", Kernel(tie=Tie.BOTH), *MODES),
+    **rows("GATHER", Kernel(tie=Tie.FORWARD), *MODES),
+    **rows("SPLIT SPLIT_V STRIDED_SLICE UNPACK", Kernel(tie=Tie.FORWARD, strict=True), *MODES),
 }
 
 # Operators that only move values keep their input's grid, where ONE rounds a second time. A
 # remainder is no whole number. ONE's verifier accepts both.
 KERNELS = {
     **ONE_KERNELS,
-    **_rows(
+    **rows(
         """BATCH_TO_SPACE_ND BROADCAST_TO DEPTH_TO_SPACE EMBEDDING_LOOKUP EXPAND_DIMS GATHER_ND
         MAX_POOL_2D MIRROR_PAD PAD RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SLICE SPACE_TO_BATCH_ND
         SPACE_TO_DEPTH SQUEEZE TILE""",
         Kernel(tie=Tie.BOTH),
+        *MODES,
     ),
-    **_rows("FLOOR_MOD", Kernel()),
+    **rows("FLOOR_MOD", Kernel(), *MODES),
 }
 
 # The table of ONE's QuantizeWeights pass.
@@ -65,6 +62,8 @@ _WEIGHTS_ONLY = rows(
 
 
 class Circle(Target):
+    """This target writes Circle files with ONE's kernel table, and judges them by simulation."""
+
     name = "circle"
     format = Format.circle
     runtimes = "NPU back ends of Samsung ONE (not onert or circle-interpreter: see target=onert)"

@@ -20,7 +20,7 @@ class Tie(Flag):
 
 @dataclass(frozen=True)
 class Kernel:
-    """What a kernel asks of its tensors. By default each gets one grid, from its own range."""
+    """A kernel states what it asks of its tensors. By default each has a grid of its own."""
 
     version: int = 1
     """The operator version that brought this kernel."""

@@ -18,7 +18,7 @@ from pipeline.targets.verify import verify
 
 
 class Target(Stage):
-    """A family of runtimes, with the kernels that they have and the file that they read.
+    """A target is a family of runtimes, with the kernels they have and the file they read.
 
     A subclass sets the class attributes. Its config group names it by `_target_`, and it is the
     stage that makes itself the artifact `target`.
@@ -39,11 +39,11 @@ class Target(Stage):
     """The types that the model's float inputs and outputs may take."""
     runtime = Runtime()
     rewrites: tuple[Rewrite, ...] = ()
-    """They run on the float model, before calibration."""
+    """These rewrites run on the float model, before calibration."""
     export_rewrites: tuple[Rewrite, ...] = ()
-    """They run on every result. Running one twice must change nothing."""
+    """These rewrites run on every result. Running one twice must change nothing."""
     accumulator_bits: Mapping[int, int] = {8: 32, 16: 64}
-    """The usable width of a weighted operator's sums, by the width of its activations."""
+    """The usable width of a weighted operator's sums, by that of its activations, in bits."""
     most_quantize_steps = math.inf
     """QUANTIZE overflows on a value that is more steps than this from zero."""
     keeps_output_names = False
@@ -122,14 +122,13 @@ class Target(Stage):
 
     def levels_like(self, default: Mode) -> dict[Level, Mode]:
         """The target's levels, with the granularity of a run's default mode where they allow it."""
-        alike = {
-            level: self.mode(mode.activations, None if other else default.granularity, bits)
-            for level, mode in self.levels.items()
-            if mode.is_integer
-            for other in [default.granularity not in self.granularities[mode.activations]]
-            for bits in [min(mode.weights.bits, 8)]
-        }
-        return {**self.levels, **alike, default.level: default}
+        levels = dict(self.levels)
+        for level, mode in levels.items():
+            if mode.is_integer:
+                allowed = self.granularities[mode.activations]
+                granularity = default.granularity if default.granularity in allowed else allowed[0]
+                levels[level] = mode._replace(granularity=granularity)
+        return levels | {default.level: default}
 
     def kernel(self, op: Operator, mode: Mode) -> Kernel | None:
         """The kernel that computes an operator rightly in exactly this mode, if there is one."""
@@ -144,7 +143,7 @@ class Target(Stage):
         return self.with_fused_tanh(kernel, mode) if op.activation is Activation.TANH else kernel
 
     def with_fused_tanh(self, kernel: Kernel, mode: Mode) -> Kernel | None:
-        """An integer kernel as it is for an operator with a fused TANH. Most runtimes have none."""
+        """Return the integer kernel for an operator with a fused TANH. Most targets have none."""
         return None
 
     def resolve(self, op: Operator, wanted: Mode) -> Mode:

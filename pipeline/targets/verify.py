@@ -15,14 +15,14 @@ if TYPE_CHECKING:
 
 
 def verify(operators: Iterable[Operator], target: "Target", advice: str = "") -> None:
-    """Raise a `UserError` that names the first few broken rules, and ends with `advice`."""
+    """Raise a `UserError` that names the first few faults, and ends with `advice`."""
     if first := list(islice((fault for op in operators for fault in faults(op, target)), 4)):
         listed = "".join(f"\n  {fault}" for fault in first)
         raise UserError(f"The result breaks the rules of target={target.name}:{listed}\n{advice}")
 
 
 def faults(op: Operator, target: "Target") -> Iterator[str]:
-    """One line for each rule that an operator or one of its tensors breaks."""
+    """One line for each constraint that an operator or one of its tensors breaks."""
     for tensor in (*op.operands, *op.outputs):
         if tensor.is_quantized:
             yield from (f"tensor {tensor.name!r} {fault}" for fault in _grid_faults(tensor))

@@ -8,7 +8,6 @@ from pipeline.analysis.control_flow import initializers
 from pipeline.config import CalibrateConfig, CalibrationMode, QuantizeConfig
 from pipeline.engine.extremes import extremes
 from pipeline.errors import UserError, some
-from pipeline.formats.flatbuffer.writer import write_model
 from pipeline.formats.samples import Data, Samples
 from pipeline.graph import Array, Model, Range, Tensor
 from pipeline.plan.calibration import min_max, ranges_from
@@ -20,13 +19,14 @@ from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage, instantiate
 from pipeline.targets import Target
-from pipeline.util.files import replacing
-from stages.calibrate.recorded import recorded_model, recorded_ranges
+from stages.calibrate.recorded import recorded_ranges, write_recorded
 from stages.calibrate.reductions import moving_average, percentile
 
 
 @dataclass
 class Calibrate(CalibrateConfig, Stage):
+    """This stage measures each activation's range on the samples, or reads recorded ones."""
+
     needs = ("source", "model", "target", "data")
     makes = ("ranges",)
     borrows = unkeyed = ("quantize", "dump.recorded")
@@ -45,8 +45,8 @@ class Calibrate(CalibrateConfig, Stage):
         else:
             ranges = ranges_from(self.records(run, model, target, data.calibration), self.reduce)
         if self.borrowed["dump.recorded"]:
-            with replacing(run.directory / "recorded.circle") as partial:
-                write_model(recorded_model(with_stored_weights(model, source), ranges), partial)
+            path = run.directory / "recorded.circle"
+            write_recorded(with_stored_weights(model, source), ranges, path)
         starters = initializers(model)
         missed = [
             repr(graph.name or f"subgraph {index}")
@@ -76,8 +76,8 @@ class Calibrate(CalibrateConfig, Stage):
         run.depends_on(variant)
 
         def measure() -> Arrays:
-            found = extremes(observed, samples)
-            rows = [found.get(tensor, np.empty((0, 5), "f4")) for tensor in model.activations]
+            measured = extremes(observed, samples)
+            rows = [measured.get(tensor, np.empty((0, 5), "f4")) for tensor in model.activations]
             return {"counts": np.array(list(map(len, rows))), "rows": np.concatenate(rows)}
 
         kept = run.memo(measure, "extremes", variant, shared=True)

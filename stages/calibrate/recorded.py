@@ -1,21 +1,25 @@
 """Float models that hold their ranges, as record-minmax writes them."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from pipeline.engine.extremes import record_of
 from pipeline.errors import UserError, some
+from pipeline.formats.flatbuffer.writer import write_model
 from pipeline.graph import Format, Model
 from pipeline.graph.tensor import ends
 from pipeline.plan.calibration import ranges_from
 from pipeline.plan.ranges import Ranges
+from pipeline.util.files import replacing
 
 
-def recorded_model(model: Model, ranges: Ranges) -> Model:
+def write_recorded(model: Model, ranges: Ranges, path: Path) -> None:
     spans = ranges.clamped(model, 8, one_compatible=True).spans
     changes = {t: replace(t, grid=None, recorded=ends(span)) for t, span in spans.items()}
-    return replace(model.rewired(changes), format=Format.circle)
+    with replacing(path) as partial:
+        write_model(replace(model.rewired(changes), format=Format(path.suffix)), partial)
 
 
 def recorded_ranges(model: Model) -> Ranges:

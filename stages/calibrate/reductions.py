@@ -1,4 +1,4 @@
-"""record-minmax's two rules. They work on each run's extremes, in ONE's float widths."""
+"""record-minmax's two reductions of each run's extremes, computed in ONE's float widths."""
 
 import numpy as np
 

@@ -50,12 +50,12 @@ const unsigned char {name}[{size}] = {{
 
 
 def identifier(stem: str) -> str:
-    """Never a keyword or a reserved name, whatever the file is called."""
+    """Make a C name from a file's name. It is never a keyword or a reserved name."""
     return "_".join(["g", *re.findall("[a-z0-9]+", stem.lower()), "data"])
 
 
 def write(written: Written) -> None:
-    """Files appended to the model, such as label maps, are left out: no runtime reads them."""
+    """Write the array and its header, without appended files, which no runtime reads."""
     run, content = written.run, np.frombuffer(serialize(written.result), np.uint8)
     name = identifier(written.source_path.stem)
     fields = {"name": name, "size": len(content), "alignment": ALIGNMENT}

@@ -1,4 +1,4 @@
-"""The floor under which any run fails."""
+"""Fails a run whose result is under the floor, `dump.min_sqnr_db`."""
 
 import math
 
@@ -38,7 +38,7 @@ def check_floor(written: Written, parts: list[Part], score: Score) -> None:
 
 
 def _pin(recipe: Recipe, layers: Layers, blamed: list[Collapse]) -> str:
-    """Widen the blamed layers, and those that make their inputs."""
+    """Spell the setting that widens the blamed layers, and those that make their inputs."""
     graph = recipe.model.main
     ops = [blamed[0].op, *(graph.producer[t] for t in blamed[0].op.operands if t in graph.producer)]
     ops += [collapse.op for collapse in blamed[1:]]

@@ -21,7 +21,6 @@ def check(target: Target) -> None:
 
 
 def write(written: Written) -> None:
-    check(written.target)
     run, streams = written.run, compressible(written.result)
     with replacing(run.directory / NAME) as partial:
         write_model(with_streams(written.result, streams), partial)

@@ -9,19 +9,17 @@ from stages.dump.written import Written
 
 
 def write(written: Written, failure: str | None = None) -> None:
-    """`failure` is the reason why the run refuses this model."""
+    """Write the report. `failure` is the reason why the run refuses this model, if it does."""
     run, result = written.run, written.result
     errors = written.comparison.layer_errors if written.config.layer_errors else []
-    sensitivity = written.solution.sensitivity
-    layers = operator_rows(
-        result, {error.quantized: error.sqnr_db for error in errors}, sensitivity
-    )
-    drawings = [draw(graph, layers) for graph in result.graphs]
+    sqnr_db = {error.quantized: error.sqnr_db for error in errors}
+    rows = operator_rows(result, sqnr_db, written.solution.sensitivity)
+    drawings = [draw(graph, rows) for graph in result.graphs]
     record = {**run.record, "notes": run.notes}
-    write_run_report(run.directory, record, drawings, _spans(written, layers), failure)
+    write_run_report(run.directory, record, drawings, _spans(written, rows), failure)
 
 
-def _spans(written: Written, layers: dict[Operator, OperatorRow]) -> list[Span]:
+def _spans(written: Written, rows: dict[Operator, OperatorRow]) -> list[Span]:
     recipe, graph = written.solution.recipe, written.result.main
     if recipe is None:
         return []
@@ -33,4 +31,4 @@ def _spans(written: Written, layers: dict[Operator, OperatorRow]) -> list[Span]:
         for op in graph.consumers[tensor][:1]:
             pairs.append((real, op.outputs[0] if op.code == "QUANTIZE" else tensor, op))
     observed = recipe.ranges.observed
-    return spans_of((t, observed[real], layers[op]) for real, t, op in pairs if real in observed)
+    return spans_of((t, observed[real], rows[op]) for real, t, op in pairs if real in observed)

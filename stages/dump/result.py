@@ -46,13 +46,13 @@ _LONGEST_LIST = 200
 
 
 def _writer(name: str) -> ModuleType:
-    """Imported only when asked for, as each brings its own libraries."""
+    """Import a writer only when it is asked for, as each brings its own libraries."""
     return importlib.import_module(f"stages.dump.{name}")
 
 
 @dataclass
 class Dump(DumpConfig, Stage):
-    """The model gets its name last, so it exists only if everything before went well."""
+    """This stage builds, checks and writes the result. A refused model leaves no model file."""
 
     checks = ("target",)
     needs = ("source", "model", "target", "data", "solution", "edits")
@@ -90,9 +90,8 @@ class Dump(DumpConfig, Stage):
                 judge(written, scratch)
                 run.record["model"] = {"file": path.name, "bytes": size, "sha256": digest}
                 run.write("operators.txt", list_operators(result))
-                run.write(
-                    "quant_params.json", quant_params(result, huffman=self.enable_huffman_code)
-                )
+                parameters = quant_params(result, huffman=self.enable_huffman_code)
+                run.write("quant_params.json", parameters)
                 for key, module in _WRITERS.items():
                     if getattr(self, key):
                         _writer(module).write(written)
@@ -107,7 +106,7 @@ class Dump(DumpConfig, Stage):
 def verified_result(
     run: Run, source: Model, target: Target, solution: Solution, edits: tuple[Edit, ...]
 ) -> Model:
-    """Apply the plan and then the edits, and hold the final model to the target's rules."""
+    """Apply the plan and then the edits, and hold the final model to the target's kernels."""
     result, advice = source, ""
     if recipe := solution.recipe:
         target, plan = recipe.scheme.target, recipe.plan(solution.layers)

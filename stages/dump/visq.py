@@ -23,22 +23,21 @@ def write(written: Written) -> None:
     model = written.source_path.name
     for metric in written.config.visq:
         figures = {
-            layer.tensor.name: found
+            layer.tensor.name: values
             for layer in layers
-            if (found := _figures(layer, metric)) is not None and np.isfinite(found).all()
+            if (values := _figures(layer, metric)) is not None and np.isfinite(values).all()
         }
         content = {
             "meta": {"model": model, "metric": metric.name, "colorscheme": _bands(metric, figures)},
-            "error": [{name: float(found.mean()) for name, found in figures.items()}],
+            "error": [{name: float(values.mean()) for name, values in figures.items()}],
         }
         written.run.write(f"{metric.name.lower()}.visq.json", json.dumps(content, indent=2) + "\n")
 
 
 def _figures(layer: LayerError, metric: VisqMetric) -> Array | None:
-    """One for each sample. SRMSE is one for all, and a layer without a scale has none."""
+    """Return a figure for each sample. SRMSE has one for all, and none without a scale."""
     if metric is not VisqMetric.SRMSE:
-        found: Array = getattr(layer, metric.name.lower())
-        return found
+        return np.asarray(getattr(layer, metric.name.lower()))
     grid = layer.quantized.grid
     return np.sqrt(layer.mse.mean(keepdims=True)) / grid.scale[:1] if grid else None
 

@@ -20,7 +20,7 @@ class Written:
     config: DumpConfig
     target: Target
     model: Model
-    """The float model as loaded."""
+    """The float model after the target's rewrites, against which the result is scored."""
     source_path: Path
     data: Data
     solution: Solution

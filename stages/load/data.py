@@ -26,6 +26,8 @@ IMAGE_KEYS = "resize", "scale", "mean", "std"
 
 @dataclass
 class LoadData(DataConfig, Stage):
+    """This stage opens the `data.*` sets, and splits them for calibration and for scoring."""
+
     needs = ("model",)
     makes = ("data",)
     unkeyed = ("path", "labels_file", "validation_path", "validation_labels_file")

@@ -12,7 +12,7 @@ from pipeline.stage import Artifacts, Stage
 
 @dataclass
 class LoadModel(StageConfig, Stage):
-    """`source` is the file as it is; `model` is its float form, which the stages work on."""
+    """This stage reads the file as `source`, and makes its plain float form, `model`."""
 
     makes = ("source", "model")
     borrows = unkeyed = ("model.path",)

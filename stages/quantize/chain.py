@@ -40,7 +40,7 @@ KEYS: dict[Algorithm, tuple[str, ...]] = {
 
 @dataclass
 class Chain(QuantizeConfig, Stage):
-    """The base of the quantize stages. Its `edits` are what `dump` does after the plan."""
+    """This base of the quantize stages checks the algorithms, and gives `dump` their edits."""
 
     unkeyed = ("quant_config",)
 

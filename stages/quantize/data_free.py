@@ -17,6 +17,8 @@ from stages.quantize.chain import EDITS, Chain
 
 @dataclass
 class DataFree(Chain):
+    """This stage makes the solution itself, as these algorithms leave nothing to search for."""
+
     borrows = ("solver",)
     checks = needs = ("source", "model", "target")
     makes = ("solution", "edits")
@@ -32,10 +34,10 @@ class DataFree(Chain):
             )
 
     def start(self, source: Model, model: Model) -> Model:
-        """A quantized model is edited as its file has it."""
+        """Return the model to begin with: the source for an edit, or else the float model."""
         if self.algorithm in EDITS:
             return source
-        # ONE leaves a layer alone if its weights are integers already.
+        # ONE leaves an operator alone if its weights are integers already.
         return model if self.guards else with_stored_weights(model, source)
 
     def check(self, source: Model, model: Model, target: Target) -> None:

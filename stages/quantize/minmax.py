@@ -13,6 +13,8 @@ from stages.quantize.chain import Chain
 
 @dataclass
 class QuantizeWithMinMax(Chain):
+    """This stage makes the recipe that refinement and the solver then work on."""
+
     borrows = ("solver.levels",)
     checks = ("model", "target")
     needs = ("model", "target", "ranges")

@@ -14,6 +14,8 @@ from pipeline.targets.target import Target
 
 
 class LiteRT(Target):
+    """This target writes .tflite files, and judges them on LiteRT's real kernels."""
+
     name = "litert"
     format = Format.tflite
     runtimes = "LiteRT 2.3 or later, with or without XNNPACK"

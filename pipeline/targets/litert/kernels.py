@@ -1,7 +1,7 @@
 """LiteRT's kernels, by operator and mode.
 
-tests/targets/test_kernels.py runs every row on the real kernels. The comparisons take integers too,
-but have no row: they round both sides to steps of 1/256, whatever their scales.
+tests/pipeline/targets/test_kernels.py runs every row on the real kernels. The comparisons take
+integers too, but have no row: they round both sides to steps of 1/256, whatever their scales.
 """
 
 from collections.abc import Mapping
@@ -22,22 +22,18 @@ DYNAMIC8, DYNAMIC4 = (weights_only(t, Compute.dynamic) for t in (DType.int8, DTy
 Row = dict[Mode, Kernel]
 
 
-def _free(narrow: int, wide: int | None, at_16: Mapping[str, Any] = {}, **fields: Any) -> Row:
-    """A row from the versions of its 8-bit and 16-bit kernel. `at_16` is where the two differ."""
+def _row(narrow: int, wide: int | None, at_16: Mapping[str, Any] = {}, **fields: Any) -> Row:
+    """Make a row from the versions of its 8-bit and 16-bit kernel. `at_16` overrides fields."""
     row = {INT8: Kernel(narrow, **fields)}
     return row | {INT16: Kernel(wide, **{**fields, **at_16})} if wide else row
 
 
-def _moves(narrow: int, wide: int | None, tie: Tie = Tie.BOTH, **fields: Any) -> Row:
-    return _free(narrow, wide, tie=tie, strict=True, **fields)
-
-
-def _each(codes: str, row: Row) -> dict[str, Row]:
-    return dict.fromkeys(codes.split(), row)
+def _tied(narrow: int, wide: int | None, tie: Tie = Tie.BOTH, **fields: Any) -> Row:
+    return _row(narrow, wide, tie=tie, strict=True, **fields)
 
 
 def _weighted(versions: Mapping[Mode, int]) -> Row:
-    """Without a bias, a 16-bit FULLY_CONNECTED adds up in 32 bits and overflows."""
+    """Make a weighted operator's row. At 16 bits it needs a bias, or its sums overflow."""
     wide = Kernel(finest=limits.product, needs_bias=True, adjust=_with_int64_bias)
     kinds = {8: Kernel(finest=limits.product), 16: wide, 32: Kernel(adjust=_with_asymmetric_input)}
     return {mode: replace(kinds[mode.activations.bits], version=v) for mode, v in versions.items()}
@@ -67,63 +63,64 @@ _SUMS: dict[str, Any] = {
 # The 16-bit LOGISTIC and TANH shift their input by up to 31 bits.
 _SHIFTED = {"finest_input": 2e-9}
 
-_COMPUTING = {
+_ROWS = {
     "CONV_2D": _weighted({INT8: 3, INT16: 8, INT8_W4: 7, INT16_W4: 8, DYNAMIC8: 5, DYNAMIC4: 7}),
     "DEPTHWISE_CONV_2D": _weighted({INT8: 3, INT16: 5, INT8_W4: 7, DYNAMIC8: 6}),
     "FULLY_CONNECTED": _weighted(
         {INT8: 4, INT16: 11, INT8_W4: 10, INT16_W4: 13, DYNAMIC8: 12, DYNAMIC4: 12}
     ),
     "TRANSPOSE_CONV": _weighted({INT8: 2, INT16: 5}),
-    "BATCH_MATMUL": _free(2, 3, finest=limits.product, accepts=limits.sums_at_most(2**15)),
-    "ADD": _free(2, 3, {"adjust": _any_scale}, finest=limits.shifted_sum),
-    "SUB": _free(2, 5, {"adjust": _any_scale}, finest=limits.shifted_sum),
-    "MUL": _free(2, 4, finest=limits.elementwise_product),
-    "DIV": _free(1, 1, accepts=limits.by_scalar),
-    "SQUARED_DIFFERENCE": _free(2, None, finest=limits.shifted_square),
-    "MEAN": _free(2, 3, **_SUMS),
-    "SUM": _free(2, 2, **_SUMS),
-    **_each("ABS RELU", _free(2, 3, finest=limits.rescaled)),
-    "RELU6": _free(2, 3, finest=limits.clamped),
-    **_each("RELU_0_TO_1 RELU_N1_TO_1", _free(1, None, finest=limits.clamped)),
-    "LEAKY_RELU": _free(1, 2, finest=limits.rescaled),
+    "BATCH_MATMUL": _row(2, 3, finest=limits.product, accepts=limits.sums_at_most(2**15)),
+    "ADD": _row(2, 3, {"adjust": _any_scale}, finest=limits.shifted_sum),
+    "SUB": _row(2, 5, {"adjust": _any_scale}, finest=limits.shifted_sum),
+    "MUL": _row(2, 4, finest=limits.elementwise_product),
+    "DIV": _row(1, 1, accepts=limits.by_scalar),
+    "SQUARED_DIFFERENCE": _row(2, None, finest=limits.shifted_square),
+    "MEAN": _row(2, 3, **_SUMS),
+    "SUM": _row(2, 2, **_SUMS),
+    "ABS RELU": _row(2, 3, finest=limits.rescaled),
+    "RELU6": _row(2, 3, finest=limits.clamped),
+    "RELU_0_TO_1 RELU_N1_TO_1": _row(1, None, finest=limits.clamped),
+    "LEAKY_RELU": _row(1, 2, finest=limits.rescaled),
     # With a 16-bit slope, PRELU is wrong.
-    **_each("ELU HARD_SWISH PRELU", _free(1, None)),
-    **_each("EXP GELU SQRT", _free(2, 2)),
+    "ELU HARD_SWISH PRELU": _row(1, None),
+    "EXP GELU SQRT": _row(2, 2),
     # The 16-bit tables of LOG and RSQRT have 512 straight pieces, which are far off near zero.
-    **_each("ARG_MAX ARG_MIN LOG RSQRT", _free(2, None)),
-    **_each("RANK SHAPE", _free(1, 1)),
-    "LOGISTIC": _free(2, 3, _SHIFTED, fixed=_PROBABILITY),
-    "TANH": _free(2, 3, _SHIFTED, fixed={8: (1 / 128, 128), 16: (1 / 32768, 0)}),
-    "SOFTMAX": _free(2, 3, {"accepts": limits.short_rows}, fixed=_PROBABILITY),
-    "L2_NORMALIZATION": _free(2, None, fixed={8: (1 / 128, 128)}),
-    "LOG_SOFTMAX": _free(2, None, fixed={8: (16 / 256, 255)}),
-    "AVERAGE_POOL_2D": _moves(2, 3, Tie.FORWARD, **_SUMS),
-    "RESIZE_BILINEAR": _moves(
+    "ARG_MAX ARG_MIN LOG RSQRT": _row(2, None),
+    "RANK SHAPE": _row(1, 1),
+    "LOGISTIC": _row(2, 3, _SHIFTED, fixed=_PROBABILITY),
+    "TANH": _row(2, 3, _SHIFTED, fixed={8: (1 / 128, 128), 16: (1 / 32768, 0)}),
+    "SOFTMAX": _row(2, 3, {"accepts": limits.short_rows}, fixed=_PROBABILITY),
+    "L2_NORMALIZATION": _row(2, None, fixed={8: (1 / 128, 128)}),
+    "LOG_SOFTMAX": _row(2, None, fixed={8: (16 / 256, 255)}),
+    "AVERAGE_POOL_2D": _tied(2, 3, Tie.FORWARD, **_SUMS),
+    "RESIZE_BILINEAR": _tied(
         2,
         4,
         Tie.FORWARD,
         accepts=limits.drifts_at_most(1 / 32),
         at_16={"accepts": limits.drifts_at_most(1 / 1024)},
     ),
-    **_each("CONCATENATION PACK PADV2", _moves(2, 3, Tie.BACKWARD)),
-    **_each("MAXIMUM MINIMUM", _moves(2, 4, Tie.BACKWARD)),
-    "SELECT": _moves(2, 2, Tie.BACKWARD),
-    "SELECT_V2": _moves(1, 1, Tie.BACKWARD),
-    "DYNAMIC_UPDATE_SLICE": _moves(1, 4, Tie.BACKWARD),
-    "EMBEDDING_LOOKUP": _moves(1, 1, Tie.FORWARD, narrow_table=True, by_row=True),
-    "GATHER": _moves(2, 4, narrow_table=True),
-    "GATHER_ND": _moves(1, 3, narrow_table=True),
-    **_each("MAX_POOL_2D MIRROR_PAD PAD REDUCE_MAX REDUCE_MIN", _moves(2, 3)),
-    **_each("EXPAND_DIMS RESHAPE SQUEEZE", _moves(1, 1)),
-    **_each("BATCH_TO_SPACE_ND RESIZE_NEAREST_NEIGHBOR SLICE SPACE_TO_BATCH_ND", _moves(2, 4)),
-    **_each("DEPTH_TO_SPACE SPACE_TO_DEPTH", _moves(2, None)),
-    **_each("BROADCAST_TO FILL REVERSE_V2 TILE", _moves(3, 3)),
-    "STRIDED_SLICE": _moves(2, 2),
-    "TRANSPOSE": _moves(2, 5),
-    **_each("SPLIT UNPACK", _moves(2, 4, Tie.FORWARD)),
-    "SPLIT_V": _moves(2, 2, Tie.FORWARD),
-    "TOPK_V2": _moves(2, 3, Tie.FORWARD),
+    "CONCATENATION PACK PADV2": _tied(2, 3, Tie.BACKWARD),
+    "MAXIMUM MINIMUM": _tied(2, 4, Tie.BACKWARD),
+    "SELECT": _tied(2, 2, Tie.BACKWARD),
+    "SELECT_V2": _tied(1, 1, Tie.BACKWARD),
+    "DYNAMIC_UPDATE_SLICE": _tied(1, 4, Tie.BACKWARD),
+    "EMBEDDING_LOOKUP": _tied(1, 1, Tie.FORWARD, narrow_table=True, by_row=True),
+    "GATHER": _tied(2, 4, narrow_table=True),
+    "GATHER_ND": _tied(1, 3, narrow_table=True),
+    "MAX_POOL_2D MIRROR_PAD PAD REDUCE_MAX REDUCE_MIN": _tied(2, 3),
+    "EXPAND_DIMS RESHAPE SQUEEZE": _tied(1, 1),
+    "BATCH_TO_SPACE_ND RESIZE_NEAREST_NEIGHBOR SLICE SPACE_TO_BATCH_ND": _tied(2, 4),
+    "DEPTH_TO_SPACE SPACE_TO_DEPTH": _tied(2, None),
+    "BROADCAST_TO FILL REVERSE_V2 TILE": _tied(3, 3),
+    "STRIDED_SLICE": _tied(2, 2),
+    "TRANSPOSE": _tied(2, 5),
+    "SPLIT UNPACK": _tied(2, 4, Tie.FORWARD),
+    "SPLIT_V": _tied(2, 2, Tie.FORWARD),
+    "TOPK_V2": _tied(2, 3, Tie.FORWARD),
 }
+_COMPUTING = {code: row for codes, row in _ROWS.items() for code in codes.split()}
 
 _WEIGHTS_ONLY = {
     **rows(

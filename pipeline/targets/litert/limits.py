@@ -1,12 +1,9 @@
-"""Where LiteRT's integer kernels abort, overflow or lose precision."""
+"""Where LiteRT's integer kernels abort, overflow or lose accuracy."""
 
 import math
 from collections.abc import Callable, Sequence
 
 from pipeline.graph import Operator
-
-# A clamp at 6 is turned into steps in an int32.
-FINEST_UNDER_CLAMP = 6 / 2**30
 
 
 def product(scales: Sequence[float], bits: int) -> float:
@@ -35,25 +32,21 @@ def rescaled(scales: Sequence[float], bits: int) -> float:
 
 
 def clamped(scales: Sequence[float], bits: int) -> float:
-    return max(rescaled(scales, bits), FINEST_UNDER_CLAMP)
+    """The kernel also counts the steps up to its clamp at 6 in an int32."""
+    return max(rescaled(scales, bits), 6 / 2**30)
 
 
 def sums_at_most(most: float) -> Callable[[Operator], bool]:
-    """For kernels that add up in an int32."""
-
-    def accepts(op: Operator) -> bool:
-        return _terms(op) <= most
-
-    return accepts
+    """Accept operators that add up at most `most` terms, for kernels that sum in an int32."""
+    return lambda op: _terms(op) <= most
 
 
 def _terms(op: Operator) -> float:
-    source = op.operands[0]
     if op.code == "AVERAGE_POOL_2D":
         return float(op.option("filterHeight") * op.option("filterWidth"))
     if op.code == "BATCH_MATMUL":
         return op.macs / max(op.outputs[0].size, 1)
-    return source.size / max(op.outputs[0].size, 1)
+    return op.operands[0].size / max(op.outputs[0].size, 1)
 
 
 def sums_few(op: Operator) -> bool:

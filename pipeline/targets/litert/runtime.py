@@ -23,6 +23,8 @@ _ADVICE = (
 
 
 class Interpreters(Runtime):
+    """This runtime scores on the built-in kernels, and checks that XNNPACK agrees."""
+
     name = "LiteRT's kernels"
     is_simulated = False
 
@@ -55,10 +57,8 @@ def _has_custom_operators(model: Model) -> bool:
 
 
 def _difference(reference: Model, result: Model, samples: Samples) -> str | None:
-    scorer, sessions = (
-        Scorer(reference, samples),
-        (Session(result, delegate=False), Session(result)),
-    )
+    scorer = Scorer(reference, samples)
+    sessions = Session(result, delegate=False), Session(result)
     builtin, delegated = (np.array(scorer.score(session).part_sqnr_db) for session in sessions)
     shortfall = np.minimum(builtin - WORSE_BY_DB, GOOD_DB) - delegated
     if shortfall.max() <= 0:

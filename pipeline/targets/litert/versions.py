@@ -20,7 +20,7 @@ _OPTIONS = {
 
 
 def version_of(op: Operator, kernel: Kernel | None) -> int:
-    """Never below the float operator's, which covers what does not depend on the types."""
+    """Return the version that an operator needs. It is never below the one that it has."""
     if op.has(Trait.CONVERTS):
         return max(op.version, _conversion_version(op.operands[0], op.outputs[0]))
     if kernel is None:

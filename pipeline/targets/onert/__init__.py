@@ -1,6 +1,6 @@
 """The part of Circle that onert, Samsung's CPU runtime, computes rightly.
 
-tests/targets/test_onert.py runs every row on onert 0.1.0.
+tests/pipeline/targets/test_onert.py runs every row on onert 0.1.0.
 """
 
 import math
@@ -10,35 +10,34 @@ from pipeline.errors import UserError, some
 from pipeline.graph import DType, Format, Granularity, Mode, Model, Operator, Trait
 from pipeline.graph.operator import Activation
 from pipeline.rewrite.bias import add_biases
-from pipeline.targets.kernel import Kernel, KernelTable, Tie, rows
+from pipeline.targets.kernel import Kernel, Tie, rows
 from pipeline.targets.onert.rewrites import add_shapes, name_tensors, rounding_once
 from pipeline.targets.target import Target
 
 UINT8 = Mode(DType.uint8, DType.uint8)
 
 
-def _rows(codes: str, kernel: Kernel) -> KernelTable:
-    return rows(codes, kernel, UINT8)
-
-
 KERNELS = {
-    **_rows(
+    **rows(
         """ADD ARG_MAX ARG_MIN CONV_2D DEPTHWISE_CONV_2D EQUAL FULLY_CONNECTED GREATER GREATER_EQUAL
         LESS LESS_EQUAL MEAN MUL NOT_EQUAL RANK SHAPE SUB""",
         Kernel(),
+        UINT8,
     ),
     # None of these kernels rescales.
-    **_rows(
+    **rows(
         """BATCH_TO_SPACE_ND DEPTH_TO_SPACE EXPAND_DIMS GATHER MAX_POOL_2D PAD RESHAPE SLICE
         SPACE_TO_BATCH_ND SPACE_TO_DEPTH SQUEEZE TRANSPOSE""",
         Kernel(tie=Tie.BOTH, strict=True),
+        UINT8,
     ),
-    **_rows("AVERAGE_POOL_2D RESIZE_BILINEAR SPLIT", Kernel(tie=Tie.FORWARD, strict=True)),
-    **_rows("CONCATENATION MAXIMUM MINIMUM PADV2", Kernel(tie=Tie.BACKWARD, strict=True)),
-    **_rows("LOGISTIC SOFTMAX", Kernel(fixed={8: (1 / 256, 0)})),
-    **_rows("L2_NORMALIZATION TANH", Kernel(fixed={8: (1 / 128, 128)})),
-    **_rows("LOG_SOFTMAX", Kernel(fixed={8: (16 / 256, 255)})),
+    **rows("AVERAGE_POOL_2D RESIZE_BILINEAR SPLIT", Kernel(tie=Tie.FORWARD, strict=True), UINT8),
+    **rows("CONCATENATION MAXIMUM MINIMUM PADV2", Kernel(tie=Tie.BACKWARD, strict=True), UINT8),
+    **rows("LOGISTIC SOFTMAX", Kernel(fixed={8: (1 / 256, 0)}), UINT8),
+    **rows("L2_NORMALIZATION TANH", Kernel(fixed={8: (1 / 128, 128)}), UINT8),
+    **rows("LOG_SOFTMAX", Kernel(fixed={8: (16 / 256, 255)}), UINT8),
 }
+_NUDGED = rows("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED", Kernel(adjust=rounding_once), UINT8)
 
 # These have no uint8 kernel, or as with SUM a wrong one.
 FLOAT_ONLY = frozenset(
@@ -52,6 +51,8 @@ _UP_TO_RANK_4 = ("BATCH_MATMUL", "PAD", "PADV2", "SLICE")
 
 
 class Onert(Target):
+    """This target writes uint8 Circle files, and refuses operators that onert cannot run."""
+
     name = "onert"
     format = Format.circle
     runtimes = "onert's CPU back end"
@@ -62,8 +63,7 @@ class Onert(Target):
     export_rewrites = add_biases, add_shapes, name_tensors
 
     def configured(self, *, one_compatible: bool, tied_max_pool: bool) -> Self:
-        nudged = _rows("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED", Kernel(adjust=rounding_once))
-        return self if one_compatible else self.with_kernels(nudged)
+        return self if one_compatible else self.with_kernels(_NUDGED)
 
     def check_model(self, model: Model) -> None:
         if refused := [f"{op} ({why})" for op in model.operators if (why := _obstacle(op))]:

@@ -8,26 +8,26 @@ from pipeline.graph import DType, Grid, Model, Operator, Tensor, constant
 from pipeline.graph.match import Matcher, require
 from pipeline.rewrite.base import Changes, each_match
 
-# Moving a divisor from here up to an even number changes a layer's gain by 1% at most.
+# Moving a divisor from here up to an even number changes an operator's gain by 1% at most.
 _LEAST_DIVISOR = 100
 
 
 def name_tensors(model: Model) -> Model:
-    """onert crashes on a tensor without a name."""
+    """Name every tensor, because onert crashes on one without a name."""
     nameless = (tensor for tensor in model.tensors if not tensor.name)
     return model.rewired({t: replace(t, name=f"unnamed_{i}") for i, t in enumerate(nameless)})
 
 
 @each_match
 def add_shapes(_: Matcher, op: Operator) -> Changes:
-    """onert refuses a RESHAPE that has its shape in its options alone."""
+    """Give each RESHAPE a shape input, because onert does not read it from the options."""
     require(op.code == "RESHAPE" and op.input(1) is None)
     shape = op.outputs[0].shape_signature or op.outputs[0].shape
     return {op: [op.with_inputs({1: constant(f"{op.name}_shape", shape, DType.int32)})]}
 
 
 def rounding_once(op: Operator) -> Operator:
-    """Nudge a layer's weight scale until onert rounds its sums as the simulation does.
+    """Nudge an operator's weight scale until onert rounds its sums as the simulation does.
 
     onert rescales in two rounded steps, so a sum just below half a step goes up. No sum lies
     there if the whole factor is a shade over 1/n, for an even n.
@@ -42,6 +42,5 @@ def rounding_once(op: Operator) -> Operator:
     def rescaled(t: Tensor | None, new: np.float32) -> Tensor | None:
         return replace(t, grid=Grid.of(t.dtype, new, t.grid.zero_point)) if t and t.grid else t
 
-    return op.with_weights(
-        rescaled(op.weights, scale), rescaled(op.bias, scale * np.float32(incoming))
-    )
+    bias = rescaled(op.bias, scale * np.float32(incoming))
+    return op.with_weights(rescaled(op.weights, scale), bias)
