@@ -49,12 +49,12 @@ def blocks(page):
 
 
 def commands(text):
-    found = [
+    matched = [
         shlex.split(line, comments=True) for line in COMMAND.findall(text.replace("\\\n", " "))
     ]
     # Ray has its own test, inside a network namespace.
     absent = ("launcher=ray",) if find_spec("joblib") else ("launcher=ray", "launcher=joblib")
-    return [words for words in found if not any(word.endswith(absent) for word in words)]
+    return [words for words in matched if not any(word.endswith(absent) for word in words)]
 
 
 def has_commands(page):

@@ -23,14 +23,14 @@ def call(*command, cwd, env=INSTALLING):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_the_demo_in_an_empty_directory(source, tmp_path):
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_runs_the_demo_in_an_empty_directory(origin, tmp_path):
     project, venv, empty = (tmp_path / name for name in ("project", "venv", "empty"))
     for name in ("conf", "pipeline", "stages"):
         shutil.copytree(ROOT / name, project / name)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, project)
-    if source == "wheel":
+    if origin == "wheel":
         call("uv", "build", cwd=project)  # By way of the source distribution.
         [requirement] = project.glob("dist/*.whl")
     else:

@@ -28,15 +28,15 @@ def scheme(tmp_path):
     return scheme
 
 
-def types(found):
-    return {name: str(precision.activations) for name, precision in found.pins.items()}
+def types(resolved):
+    return {name: str(mode.activations) for name, mode in resolved.pins.items()}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_name_and_names(scheme, encoding):
     layers = [{"name": "stem", **WIDE}, {"names": ["sum", "pool"], "dtype": "INT16"}]
-    found = scheme({"layers": layers}, encoding=encoding)
-    assert types(found) == dict.fromkeys(["stem", "sum", "pool"], "int16")
+    resolved = scheme({"layers": layers}, encoding=encoding)
+    assert types(resolved) == dict.fromkeys(["stem", "sum", "pool"], "int16")
 
 
 def test_defaults_yield_to_the_keys(scheme):
@@ -59,8 +59,8 @@ def test_defaults_yield_to_the_keys(scheme):
     [(["stem"], ["sum", "gone"], ["stem"]), (["stem", "gone"], ["sum", "pool"], ["sum", "pool"])],
 )
 def test_the_one_whole_set_of_names_applies(scheme, names, alternate, expected):
-    found = scheme({"layers": [{"names": names, "alternate": {"v2": alternate}, **WIDE}]})
-    assert list(found.pins) == expected
+    resolved = scheme({"layers": [{"names": names, "alternate": {"v2": alternate}, **WIDE}]})
+    assert list(resolved.pins) == expected
 
 
 def test_any_output_of_a_split_names_it(scheme):

@@ -1,4 +1,4 @@
-"""Seeded random graphs at random precisions: what verifies runs, and agrees with the simulation."""
+"""Seeded random graphs at random modes: what verifies runs, and agrees with the simulation."""
 
 import numpy as np
 import pytest
@@ -65,7 +65,7 @@ def random_model(n):
     return n.model(tensors[-1], tensors[n.random.integers(len(tensors))])
 
 
-def precisions(target):
+def modes_of(target):
     bits = (8, 4) if 4 in target.levels else (8,)
     return [
         FLOAT,
@@ -91,15 +91,15 @@ def outputs(session, samples):
 def test_what_verifies_runs_and_agrees(target, seed):
     n = Net(seed)
     model, samples = random_model(n), samples_of(n.samples(4))
-    borders = [str(n.random.choice(np.array(target.io_types))) for _ in range(2)]
-    recipe = recipe_of(model, samples, target, input_type=borders[0], output_type=borders[1])
-    expected, choices = outputs(Session.simulating(model), samples), precisions(target)
+    io_types = [str(n.random.choice(np.array(target.io_types))) for _ in range(2)]
+    recipe = recipe_of(model, samples, target, input_type=io_types[0], output_type=io_types[1])
+    expected, choices = outputs(Session.simulating(model), samples), modes_of(target)
     for _ in range(3):
         layers = {op.layer: choices[n.random.integers(len(choices))] for op in model.operators}
         result = parse_model(serialize(recipe.build(layers)))
         verify(result.operators, target)
-        assert {str(t.dtype) for t in result.main.inputs} == {borders[0]}
-        assert {str(t.dtype) for t in result.main.outputs} == {borders[1]}
+        assert {str(t.dtype) for t in result.main.inputs} == {io_types[0]}
+        assert {str(t.dtype) for t in result.main.outputs} == {io_types[1]}
         simulated, *real = (outputs(session, samples) for session in runtimes(result).values())
         int4 = any(tensor.dtype is DType.int4 for tensor in result.tensors)
         for index, values in enumerate(expected):

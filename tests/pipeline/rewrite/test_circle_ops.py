@@ -17,9 +17,9 @@ def circle_op(code, table, shape, constants, made=None, **fields):
 def computed(net, output):
     """The output, then the inputs as float64."""
     x = net.normal(*net.inputs[0].shape) + 3
-    [found] = Session.simulating(net.model(output, file_format=Format.circle)).run([x])
+    [actual] = Session.simulating(net.model(output, file_format=Format.circle)).run([x])
     constants = (0 if t is None else t.data.astype(float) for t in net.operators[0].inputs[1:])
-    return found, x.astype(float), *constants
+    return actual, x.astype(float), *constants
 
 
 def instance_norm(shape=(2, 3, 4, 5), channels=5, **fields):
@@ -49,21 +49,21 @@ def gru(batch=1, *, bias=True, sequences=False):
 )
 @pytest.mark.parametrize("activation", [0, RELU])
 def test_instance_norm(shape, channels, activation):
-    found, x, gamma, beta = computed(
+    actual, x, gamma, beta = computed(
         *instance_norm(shape, channels, fusedActivationFunction=activation)
     )
     axes = (1, 2)
     if len(shape) == 3:
         axes, gamma, beta = 2, gamma[:, None], beta[:, None]
     y = gamma * (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 0.1) + beta
-    np.testing.assert_allclose(found, np.maximum(y, 0) if activation else y, atol=1e-5)
+    np.testing.assert_allclose(actual, np.maximum(y, 0) if activation else y, atol=1e-5)
 
 
 @pytest.mark.parametrize(("shape", "channels"), [((2, 3, 8), 8), ((1, 2, 3, 8), 1)])
 def test_rms_norm(shape, channels):
-    found, x, gamma = computed(*rms_norm(shape, channels))
+    actual, x, gamma = computed(*rms_norm(shape, channels))
     expected = gamma * x / np.sqrt(np.square(x).mean(-1, keepdims=True) + 0.1)
-    np.testing.assert_allclose(found, expected, atol=1e-5)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -71,14 +71,14 @@ def test_rms_norm(shape, channels):
     [(0, np.s_[..., :4], np.s_[..., 4:]), (1, np.s_[..., ::2], np.s_[..., 1::2])],
 )
 def test_rope_reads_the_table_row_of_each_position(mode, a, b):
-    found, x, sin, cos = computed(*rope(mode))
-    np.testing.assert_allclose(found[a], x[a] * cos[a] - x[b] * sin[a], atol=1e-5)
-    np.testing.assert_allclose(found[b], x[a] * sin[b] + x[b] * cos[b], atol=1e-5)
+    actual, x, sin, cos = computed(*rope(mode))
+    np.testing.assert_allclose(actual[a], x[a] * cos[a] - x[b] * sin[a], atol=1e-5)
+    np.testing.assert_allclose(actual[b], x[a] * sin[b] + x[b] * cos[b], atol=1e-5)
 
 
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"sequences": True}, {"batch": 2}])
 def test_gru(options):
-    found, x, on_input, input_bias, on_state, state_bias, h = computed(*gru(**options))
+    actual, x, on_input, input_bias, on_state, state_bias, h = computed(*gru(**options))
     history = []
     for step in x:
         a, b = (
@@ -88,7 +88,7 @@ def test_gru(options):
         update, reset = (1 / (1 + np.exp(-a[i] - b[i])) for i in (0, 1))
         h = update * h + (1 - update) * np.tanh(reset * a[2] + b[2])
         history.append(h)
-    np.testing.assert_allclose(found, history if "sequences" in options else [h], atol=1e-5)
+    np.testing.assert_allclose(actual, history if "sequences" in options else [h], atol=1e-5)
 
 
 @pytest.mark.parametrize("build", [instance_norm, rms_norm, rope, gru])
@@ -106,13 +106,13 @@ def test_gru_weights_in_the_order_of_their_names():
     [expected] = Session.simulating(net.model(output, file_format=Format.circle)).run(x)
     op = net.operators[0]
     net.operators[0] = op.with_inputs(dict(zip((3, 4, 1, 2), op.inputs[1:5], strict=True)))
-    [found] = Session.simulating(net.model(output, file_format=Format.circle)).run(x)
-    assert np.array_equal(found, expected)
+    [actual] = Session.simulating(net.model(output, file_format=Format.circle)).run(x)
+    assert np.array_equal(actual, expected)
 
 
 @pytest.mark.parametrize("sizes", [None, [0, 3, -1]])
 def test_reshape_with_no_shape_or_a_zero(sizes):
     net = Net()
     inputs = [net.input(2, 3, 2, 3), *([net.ints(sizes)] if sizes else [])]
-    found, x, *_ = computed(net, net.add("RESHAPE", inputs, (2, 3, 6)))
-    assert np.array_equal(found, x.reshape(2, 3, 6))
+    actual, x, *_ = computed(net, net.add("RESHAPE", inputs, (2, 3, 6)))
+    assert np.array_equal(actual, x.reshape(2, 3, 6))

@@ -16,8 +16,8 @@ from tests.support.sparse import sparse
 
 def same_outputs(source, plain, shape=None, **tolerance):
     x = [Net().normal(*shape or t.shape) for t in source.main.inputs]
-    expected, found = deployed(source).run(x), Session.simulating(plain).run(x)
-    for pair in zip(found, expected, strict=True):
+    expected, actual = deployed(source).run(x), Session.simulating(plain).run(x)
+    for pair in zip(actual, expected, strict=True):
         np.testing.assert_allclose(*pair, **{"atol": 1e-4, **tolerance})
 
 
@@ -76,8 +76,8 @@ def test_a_hybrid_embedding_table_becomes_float():
     net.add("GATHER", [table, net.input(2, dtype=DType.int32)], rows, "GatherOptions")
     plain = normalize(net.model(net.add("DEQUANTIZE", [rows], (2, 3))))
     assert codes(plain) == ["GATHER"]
-    (found,) = deployed(plain).run([np.array([3, 0], np.int32)])
-    np.testing.assert_array_equal(found, [[4.5, 5, 5.5], [0, 0.5, 1]])
+    (actual,) = deployed(plain).run([np.array([3, 0], np.int32)])
+    np.testing.assert_array_equal(actual, [[4.5, 5, 5.5], [0, 0.5, 1]])
 
 
 def test_moved_weights_are_folded_and_other_constant_operators_stay():

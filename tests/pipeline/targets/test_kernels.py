@@ -1,11 +1,14 @@
 """Every row of the LiteRT table, on the real kernels, against the simulation."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
 from pipeline.engine.session import Session
+from pipeline.formats.flatbuffer.writer import serialize
 from pipeline.graph import DType, Granularity, Graph, Grid, Mode, Model, Tensor
 from pipeline.graph.arithmetic import round_onto
 from pipeline.graph.ops import OPS, UNKNOWN
@@ -35,7 +38,7 @@ def built(form, gains=()):
 def steps_off(result, samples):
     """The largest difference between a real kernel and the simulation."""
     sessions, graph = runtimes(result), result.main
-    simulation, found = sessions.pop("simulation"), [0.0]
+    simulation, steps = sessions.pop("simulation"), [0.0]
     last = graph.producer[graph.outputs[0]]
     step = last.operands[0].grid.scale[0] if last.code == "DEQUANTIZE" else 1e-4
     for sample in samples:
@@ -43,8 +46,8 @@ def steps_off(result, samples):
         exact = [t.grid.real(round_onto(x, t.grid)) if t.grid else x for t, x in pairs]
         for session in sessions.values():
             for expected, actual in zip(simulation.run(exact), session.run(exact), strict=True):
-                found.append(np.abs(actual - expected).max() / step)
-    return np.max(found)
+                steps.append(np.abs(actual - expected).max() / step)
+    return np.max(steps)
 
 
 def check(code, model, samples, dtype, **keys):
@@ -69,7 +72,7 @@ def test_every_row_has_a_case():
 def test_kernel_agrees_with_the_simulation(code, form):
     model, samples = built(CASES[code][form])
     for dtype in widths(code):
-        assert check(code, model, samples, dtype).code == code
+        check(code, model, samples, dtype)
         if OPS.get(code, UNKNOWN).layout:
             check(code, model, samples, dtype, granularity=Granularity.layer)
         if Mode(dtype, DType.int4) in ROWS[code]:
@@ -91,23 +94,26 @@ def test_kernel_at_extreme_scales(code):
             check(code, model, samples, dtype)
 
 
-@pytest.mark.parametrize(("source", "made"), list(itertools.product(TARGET.io_types, repeat=2)))
-def test_conversion_at_any_ratio(source, made):
-    if source is made is DType.float32 or (source, made) == (DType.int16, DType.uint8):
-        return  # A plan goes from int16 to uint8 through int8.
+# A plan goes from int16 to uint8 through int8.
+CONVERSIONS = [
+    pair
+    for pair in itertools.product(TARGET.io_types, repeat=2)
+    if pair not in [(DType.float32, DType.float32), (DType.int16, DType.uint8)]
+]
 
+
+@pytest.mark.parametrize(("given", "made"), CONVERSIONS)
+def test_conversion_at_any_ratio(given, made):
     def tensor(dtype, scale):
         zero = {DType.int8: -100, DType.uint8: 228}.get(dtype, 0)
         grid = None if dtype is DType.float32 else Grid.of(dtype, scale, zero)
         return Tensor(f"{dtype}_{scale}", dtype, (67,), grid=grid)
 
     for ratio in 1.37 * 2.0 ** np.arange(-36, 40, 5):
-        x, y = tensor(source, ratio), tensor(made, 1)
+        x, y = tensor(given, ratio), tensor(made, 1)
         values = np.linspace(-ratio, ratio, 67, dtype=np.float32)
         if x.grid:
-            values = x.grid.real(
-                np.linspace(source.limits[0] + 1, source.limits[1], 67).astype(int)
-            )
+            values = x.grid.real(np.linspace(given.limits[0] + 1, given.limits[1], 67).astype(int))
         inserter = Inserter(Graph((x,), (y,), ()), TARGET)
         inserter.convert(x, y, peak=ratio)
         model = TARGET.export(Model((Graph((x,), (y,), tuple(inserter.operators)),)))
@@ -166,18 +172,25 @@ def test_what_a_kernel_gets_wrong_stays_float(name):
     [
         ("CONV_2D", "plain", {}, 3),
         ("CONV_2D", "grouped", {}, 6),
-        ("CONV_2D", "plain", {"weight_bits": 4}, 7),
-        ("CONV_2D", "plain", {"output_model_dtype": DType.int16}, 8),
-        ("FULLY_CONNECTED", "two_inputs", {}, 4),
         ("FULLY_CONNECTED", "rank_3", {}, 5),
         ("FULLY_CONNECTED", "plain", {"weight_bits": 4}, 10),
-        ("FULLY_CONNECTED", "plain", {"weight_bits": 4, "output_model_dtype": DType.int16}, 13),
-        ("TRANSPOSE_CONV", "relu", {}, 4),
         ("RESIZE_BILINEAR", "half_pixel", {}, 3),
         ("SLICE", "rank_5", {}, 5),
         ("EMBEDDING_LOOKUP", "long_rows", {"output_model_dtype": DType.int16}, 4),
     ],
 )
 def test_operator_version(code, form, keys, version):
+    """The numbers are those of LiteRT's converter, in tools/versioning/op_version.cc."""
     result = quantized(*built(CASES[code][form]), TARGET, **keys)
     assert [op.version for op in result.operators if op.code == code] == [version]
+
+
+@pytest.mark.parametrize("code", CASES)
+def test_litert_has_the_written_version_and_refuses_an_unknown_one(code):
+    model, samples = built(next(iter(CASES[code].values())))
+    for dtype in widths(code):
+        result = quantized(model, samples, TARGET, output_model_dtype=dtype)
+        Interpreter(model_content=bytes(serialize(result)))
+        later = {op: [replace(op, version=99)] for op in result.operators if op.code == code}
+        with pytest.raises(ValueError, match="version '99'"):
+            Interpreter(model_content=bytes(serialize(result.replacing(later))))

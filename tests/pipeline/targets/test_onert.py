@@ -103,10 +103,10 @@ def agreement(path, images):
 
 def test_the_demo_agrees_on_top_1(run):
     outcome = run("target=onert")
-    source = outcome.model.main.inputs[0]
+    image = outcome.model.main.inputs[0]
     stored = np.load(DEMO / "samples.npz")
     images = next(stored[key] for key in stored if key != "labels").astype(np.float32)
-    assert agreement(outcome.path, images.reshape(-1, *source.shape)) >= 0.97
+    assert agreement(outcome.path, images.reshape(-1, *image.shape)) >= 0.97
 
 
 @needs_shared

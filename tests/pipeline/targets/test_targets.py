@@ -1,4 +1,4 @@
-"""Propagation, float fallback, layer settings and borders, from the command line's keys."""
+"""Propagation, float fallback, layer settings and I/O types, from the command line's keys."""
 
 from dataclasses import replace
 
@@ -123,7 +123,7 @@ def test_a_bad_layer_setting_is_refused(run, tmp_path, setting, message):
     [("circle", t) for t in ("uint8", "int16")]
     + [("litert", t) for t in ("int8", "uint8", "int16")],
 )
-def test_a_solver_cannot_change_a_border_type(run, tmp_path, target, dtype):
+def test_a_solver_cannot_change_an_io_type(run, tmp_path, target, dtype):
     types = f"quantize.input_type={dtype}", f"quantize.output_type={dtype}"
     search = "refine=none", "solver=bisection", "solver.qerror_ratio=0.3"
     outcome = run(*classifier(tmp_path), f"target={target}", *search, *types)

@@ -27,8 +27,8 @@ def force(name, scale, zero=0):
     )
 
 
-def copy(source, destination):
-    return f"quantize.src_tensor_names=[{source}]", f"quantize.dst_tensor_names=[{destination}]"
+def copy(origin, destination):
+    return f"quantize.src_tensor_names=[{origin}]", f"quantize.dst_tensor_names=[{destination}]"
 
 
 def weights_of(model, layer):
@@ -108,8 +108,8 @@ def test_quantize_then_force_then_copy(run, files, target):
     chain = "quantize.then=[ForceQuantParam,CopyQuantParam]", *force("stem", 0.03125, 7)
     outcome = run(*files, "experiment=fast", f"target={target}", *chain, *copy("stem", "depthwise"))
     for name in ("stem", "depthwise"):
-        found = grid(name)(outcome.model)
-        assert (found.scale.tolist(), found.zero_point.tolist()) == ([0.03125], [7])
+        forced = grid(name)(outcome.model)
+        assert (forced.scale.tolist(), forced.zero_point.tolist()) == ([0.03125], [7])
     assert outcome.sqnr > 20
 
 
@@ -127,8 +127,8 @@ class TestForce:
     def test_ties_and_biases_follow(self, forced, target):
         before, after = forced(target, *force("sum", 0.0625, 20))
         dense = next(op for op in after.operators if op.code == "FULLY_CONNECTED")
-        source, weights, bias = dense.inputs
-        assert source.grid == grid("sum")(after) == Grid.of(source.dtype, 0.0625, 20)
+        data, weights, bias = dense.inputs
+        assert data.grid == grid("sum")(after) == Grid.of(data.dtype, 0.0625, 20)
         np.testing.assert_allclose(bias.grid.scale, 0.0625 * weights.grid.scale)
         np.testing.assert_allclose(bias.values, tensor_named(before, bias.name).values, atol=1e-3)
         expected, actual = (deployed(model).run(IMAGE)[0] for model in (before, after))
@@ -179,9 +179,9 @@ class TestForce:
 
 
 class TestQuantizeWeights:
-    @pytest.mark.parametrize(("bits", "floor"), [(8, 30), (4, 10)])
+    @pytest.mark.parametrize(("bits", "least_db"), [(8, 30), (4, 10)])
     @pytest.mark.parametrize("hybrid", [False, True])
-    def test_litert_runs_the_result(self, run, files, bits, floor, hybrid):
+    def test_litert_runs_the_result(self, run, files, bits, least_db, hybrid):
         keys = f"quantize.weight_bits={bits}", f"quantize.hybrid={hybrid}"
         outcome = run(*files, "quantize=QuantizeWeights", *keys)
         model = outcome.model
@@ -189,7 +189,7 @@ class TestQuantizeWeights:
         stored = [t for t in model.tensors if t.is_quantized]
         assert [t.dtype.bits for t in stored] == [bits] * 4
         assert all(t.is_constant for t in stored)
-        assert outcome.sqnr > floor
+        assert outcome.sqnr > least_db
         for actual in on_both_kernels(model, IMAGE):
             expected = Session.simulating(model).run(IMAGE)[0]
             np.testing.assert_allclose(actual, expected, atol=0.02 if hybrid else 1e-5)

@@ -1,6 +1,7 @@
 """Every file that ONE's tools wrote for the goldens equals ours, but for ONE's faults."""
 
 import json
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -160,9 +161,9 @@ def names_of(job):
 @pytest.mark.parametrize("job", JOBS)
 def test_files_equal_ones(job, tmp_path):
     names = [name for name in names_of(job) if (name, job) not in EXCEPTIONS]
-    found = {name: differences(name, job, ours(name, job, tmp_path / name)) for name in names}
+    by_name = {name: differences(name, job, ours(name, job, tmp_path / name)) for name in names}
     assert names
-    assert {name: faults for name, faults in found.items() if faults} == {}
+    assert {name: faults for name, faults in by_name.items() if faults} == {}
 
 
 @pytest.mark.parametrize(("name", "job"), EXCEPTIONS)
@@ -171,8 +172,14 @@ def test_ones_faults_are_not_copied(name, job, tmp_path):
     EXCEPTIONS[name, job](lambda: read_model(ours(name, job, tmp_path)), name)
 
 
-def test_every_file_has_a_job_and_few_are_exceptions():
+def test_every_file_has_a_job():
     files = [*GOLDENS.glob("*/*.circle"), *GOLDENS.glob("*/*.txt")]
     results = [path.stem for path in files if path.stem != "model"]
     assert set(results) == set(JOBS)
-    assert len(EXCEPTIONS) < 0.03 * len(results)
+
+
+@pytest.mark.parametrize(("name", "job"), EXCEPTIONS)
+def test_each_exception_really_departs_from_one(name, job, tmp_path):
+    """An exception that is no longer needed would hide a file from the comparison."""
+    with suppress(UserError):  # To refuse the model is a departure too.
+        assert differences(name, job, ours(name, job, tmp_path))

@@ -50,9 +50,9 @@ def test_the_verifier_sees_a_wrong_tiny_bias_scale(quantize):
 def test_the_verifier_sees_a_float_input_of_any_operator(quantize):
     net = Net()
     model = quantize(net, net.map("SQUARE", net.input(1, 4))).model
-    source = operator(model, "SQUARE").inputs[0]
+    operand = operator(model, "SQUARE").inputs[0]
     with pytest.raises(UserError, match="mixes the types"):
-        verify(model.rewired({source: source.like("x")}).operators, Circle())
+        verify(model.rewired({operand: operand.like("x")}).operators, Circle())
 
 
 @pytest.mark.parametrize("code", ["MUL", "HARD_SWISH"])
@@ -258,9 +258,9 @@ class TestSolver:
 
     def test_metrics_are_of_real_values_and_finite(self, quantize):
         net = Net()
-        [found] = quantize(net, net.map("RELU", net.input(3, 8))).result["error"]["outputs"]
-        assert found["mae"] < 0.02
-        assert found["mape"] < 100
+        [errors] = quantize(net, net.map("RELU", net.input(3, 8))).result["error"]["outputs"]
+        assert errors["mae"] < 0.02
+        assert errors["mape"] < 100
 
 
 class TestListing:
