@@ -3,7 +3,7 @@
 import importlib
 from collections import Counter
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from pathlib import Path
 from types import ModuleType
 
@@ -46,13 +46,13 @@ _LONGEST_LIST = 200
 
 
 def _writer(name: str) -> ModuleType:
-    """Imported only when asked for, as each brings its own libraries."""
+    """Import a writer only when it is asked for, as each brings its own libraries."""
     return importlib.import_module(f"stages.dump.{name}")
 
 
 @dataclass
 class Dump(DumpConfig, Stage):
-    """The model gets its name last, so it exists only if everything before went well."""
+    """This stage builds, checks and writes the result. A refused model leaves no model file."""
 
     checks = ("target",)
     needs = ("source", "model", "target", "data", "solution", "edits")
@@ -90,9 +90,8 @@ class Dump(DumpConfig, Stage):
                 judge(written, scratch)
                 run.record["model"] = {"file": path.name, "bytes": size, "sha256": digest}
                 run.write("operators.txt", list_operators(result))
-                run.write(
-                    "quant_params.json", quant_params(result, huffman=self.enable_huffman_code)
-                )
+                parameters = quant_params(result, huffman=self.enable_huffman_code)
+                run.write("quant_params.json", parameters)
                 for key, module in _WRITERS.items():
                     if getattr(self, key):
                         _writer(module).write(written)
@@ -107,7 +106,7 @@ class Dump(DumpConfig, Stage):
 def verified_result(
     run: Run, source: Model, target: Target, solution: Solution, edits: tuple[Edit, ...]
 ) -> Model:
-    """Apply the plan and then the edits, and hold the final model to the target's rules."""
+    """Apply the plan and then the edits, and hold the final model to the target's kernels."""
     result, advice = source, ""
     if recipe := solution.recipe:
         target, plan = recipe.scheme.target, recipe.plan(solution.layers)
@@ -118,9 +117,10 @@ def verified_result(
     # A fault that a quantized operator has in the source is not this run's doing.
     stored = () if recipe and recipe.ranges.observed else source.operators
     inherited = {op.layer for op in stored if any(faults(op, target))}
-    if edits:
-        steps = (partial(edit.apply, target=target, note=run.note) for edit in edits)
-        result = target.export(rewritten(result, *steps))
+    for edit in edits:
+        step = partial(edit.apply, target=target, note=run.note)
+        result = rewritten(result, update_wrapper(step, type(edit), updated=()))
+    result = target.export(result) if edits else result
     verify((op for op in result.operators if op.layer not in inherited), target, advice)
     return result
 

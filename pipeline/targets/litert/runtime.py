@@ -23,6 +23,8 @@ _ADVICE = (
 
 
 class Interpreters(Runtime):
+    """This runtime scores on the built-in kernels, and checks that XNNPACK agrees."""
+
     name = "LiteRT's kernels"
     is_simulated = False
 
@@ -30,9 +32,12 @@ class Interpreters(Runtime):
         return Session(model, delegate=_has_custom_operators(model))
 
     def check(self, path: Path, result: Model, reference: Model, samples: Samples | None) -> None:
-        if _has_custom_operators(result):
-            return  # Only XNNPACK may have them, and the score came from there.
-        load_file(path, delegate=False)
+        try:
+            load_file(path, delegate=False)
+        except UserError:
+            if _has_custom_operators(result):
+                return  # The user's application may register kernels that are missing here.
+            raise
         try:
             # XNNPACK copies the weights, which proves nothing if no kernel reads integers.
             computing = (op for op in result.operators if not op.has(Trait.CONVERTS))
@@ -52,10 +57,8 @@ def _has_custom_operators(model: Model) -> bool:
 
 
 def _difference(reference: Model, result: Model, samples: Samples) -> str | None:
-    scorer, sessions = (
-        Scorer(reference, samples),
-        (Session(result, delegate=False), Session(result)),
-    )
+    scorer = Scorer(reference, samples)
+    sessions = Session(result, delegate=False), Session(result)
     builtin, delegated = (np.array(scorer.score(session).part_sqnr_db) for session in sessions)
     shortfall = np.minimum(builtin - WORSE_BY_DB, GOOD_DB) - delegated
     if shortfall.max() <= 0:
