@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from pipeline.api import Result, quantize
     from pipeline.errors import UserError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Result", "UserError", "quantize"]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pipeline.analysis.divisors import positive_divisors
-from pipeline.graph import DType, Format, Graph, Grid, Model, Operator, Tensor, Trait
+from pipeline.graph import DType, Graph, Grid, Model, Operator, Tensor, Trait
 from pipeline.graph.builder import Builder
 from pipeline.graph.operator import Activation
 from pipeline.rewrite.bias import with_bias
@@ -22,7 +22,7 @@ _FIRST_VERSION = {"BROADCAST_TO": 2}
 def lower(model: Model, rounding: Mapping[Tensor, Grid] | None = None) -> Model:
     """Build the float model. `rounding` adds grids to float tensors; int32 ones do not clip."""
     graphs = tuple(_Lowering(graph, rounding or {}).run() for graph in model.graphs)
-    return Model(graphs, Format.tflite)
+    return Model(graphs)
 
 
 def _as_float(tensor: Tensor) -> Tensor:

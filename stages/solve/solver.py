@@ -20,9 +20,10 @@ from pipeline.plan.solution import ErrorLimit
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
+from stages.solve.failure import out_of_reach
 from stages.solve.goal import ErrorRatio, Goal, goal_of
 from stages.solve.hooks import DumpingHook, Hook, ProgressHook
-from stages.solve.search import Search, out_of_reach
+from stages.solve.search import Search
 
 
 def _checked(name: str, metric: Metric) -> Metric:

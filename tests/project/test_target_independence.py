@@ -6,13 +6,7 @@ import pytest
 
 from tests.support.shared import ROOT
 
-# The simulator lowers every model to LiteRT's format, whatever the target.
-MAY_NAME = (
-    "pipeline/targets/",
-    "pipeline/formats/",
-    "pipeline/graph/",
-    "pipeline/engine/simulation.py",
-)
+MAY_NAME = "pipeline/targets/", "pipeline/formats/", "pipeline/graph/"
 CLASSES = {"Circle", "LiteRT", "Onert"}
 
 

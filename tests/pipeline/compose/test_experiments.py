@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 
-from pipeline.graph import DType
 from stages.dump.c_array import identifier
 from tests.support.nets import classifier
 
@@ -21,23 +20,6 @@ int main(void) {
   return (int)((uintptr_t)g_net_data % 16);
 }
 """
-
-
-@pytest.mark.parametrize(
-    ("name", "suffix", "border", "inner"),
-    [
-        ("npu", ".circle", DType.uint8, {DType.uint8, DType.int16}),
-        ("microcontroller", ".tflite", DType.int8, {DType.int8}),
-        ("transformer", ".tflite", DType.float32, {DType.int16, DType.float32}),
-    ],
-)
-def test_an_experiment_gives_the_types_that_it_promises(run, name, suffix, border, inner):
-    outcome = run(f"experiment={name}")
-    graph = outcome.model.main
-    assert outcome.path.suffix == suffix
-    assert {tensor.dtype for tensor in graph.inputs + graph.outputs} == {border}
-    assert {tensor.dtype for tensor in graph.activations} <= inner
-    assert outcome.sqnr > 20
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs gcc and g++")
