@@ -3,6 +3,7 @@
 import importlib
 import json
 import sys
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -49,12 +50,38 @@ def judged(name: str, quantized: Path, split: str = "test") -> dict[str, float]:
     """The independent judge's figures for a quantized file."""
     judge, (inputs, labels) = _module("judge"), _module("load").load(name, split)
     labels = None if name in judge.NOT_CLASSIFIERS else labels
-    return dict(judge.judge(model_path(name), quantized, inputs, labels))
+    return dict(judge.judge(model_path(name), quantized, inputs, labels, xnnpack=True))
 
 
-def judged_on(original: Path, quantized: Path, samples: Path) -> dict[str, float]:
-    with np.load(samples) as arrays:
-        return dict(_module("judge").judge(original, quantized, list(arrays.values()), None))
+@dataclass(frozen=True)
+class Case:
+    """A float model with its calibration file and its test inputs."""
+
+    name: str
+    model: Path
+    samples: Path
+    test: list[Any]
+
+    @staticmethod
+    def named(name: str, folder: Path) -> "Case":
+        test, _ = _module("load").load(name, "test")
+        return Case(name, model_path(name), samples_path(name, folder), test)
+
+    @staticmethod
+    def beside(model: Path) -> "Case":
+        """For NAME.tflite, from NAME_calibration.npz and NAME_test.npz."""
+        samples, test = (model.with_name(f"{model.stem}_{x}.npz") for x in ("calibration", "test"))
+        with np.load(test) as arrays:
+            return Case(model.stem, model, samples, list(arrays.values()))
+
+    def judged(self, quantized: Path) -> dict[str, float]:
+        return dict(_module("judge").judge(self.model, quantized, self.test, None, xnnpack=True))
+
+    def sqnr_db(self, quantized: Path) -> float:
+        return self.judged(quantized)["worst_output_sqnr_db"]
+
+    def milliseconds(self, files: list[Path]) -> list[float]:
+        return list(_module("latency").milliseconds(files, [values[0] for values in self.test]))
 
 
 @cache

@@ -23,23 +23,23 @@ JOBS = {
 def rows(models: list[Path], folder: Path) -> Iterator[list[str]]:
     yield ["Model", "litert-quantizer a8w8", "Target", *JOBS]
     for model in models:
-        samples, test = (model.with_name(f"{model.stem}_{x}.npz") for x in ("calibration", "test"))
+        case = corpus.Case.beside(model)
         try:
-            run = peer(folder, "static_wi8_ai8", prepared(model, folder), samples)
-            found = corpus.judged_on(model, run.directory / "model.tflite", test)
+            run = peer(folder, "static_wi8_ai8", prepared(model, folder), case.samples)
+            found = case.judged(run.directory / "model.tflite")
             theirs = f"{run.seconds:.1f} s, {found['sqnr_db']:.1f} dB"
         except RuntimeError:
             theirs = "fails"
         for target in ("litert", "circle"):
             cells = []
             for job in JOBS.values():
-                paths = f"model.path={model}", f"data.path={samples}"
+                paths = f"model.path={model}", f"data.path={case.samples}"
                 try:
                     run = ours(folder, *paths, f"target={target}", *job.split())
                 except RuntimeError as error:
                     cells.append(str(error).splitlines()[-1][:120])
                     continue
-                found = corpus.judged_on(model, run.model, test)
+                found = case.judged(run.model)
                 wide = f", {found['wide_mac_share']:.0%} wide" * (not job)
                 cells.append(f"{run.seconds:.1f} s, {found['sqnr_db']:.1f} dB{wide}")
             yield [model.stem, theirs, target, *cells]

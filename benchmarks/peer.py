@@ -18,11 +18,11 @@ REQUIREMENT = "litert-quantizer==0.11.0"
 
 
 @cache
-def _python(folder: Path) -> Path:
-    """pip compiles the bytecode of what it installs."""
-    home = folder / "peer"
+def environment(folder: Path, requirement: str) -> Path:
+    """The Python of a new environment. pip compiles the bytecode of what it installs."""
+    home = Path(tempfile.mkdtemp(dir=folder))
     subprocess.run([sys.executable, "-m", "venv", home], check=True)
-    subprocess.run([home / "bin" / "pip", "install", "-qq", REQUIREMENT], check=True)
+    subprocess.run([home / "bin" / "pip", "install", "-qq", requirement], check=True)
     return home / "bin" / "python"
 
 
@@ -40,5 +40,5 @@ def prepared(model: Path, folder: Path) -> Path:
 
 def peer(folder: Path, recipe: str, model: Path, *samples: Path) -> Measured:
     script = ROOT / "benchmarks" / "peer_script.py"
-    command = _python(folder), "-P", script, recipe, model, *samples
+    command = environment(folder, REQUIREMENT), "-P", script, recipe, model, *samples
     return measure(command, Path(tempfile.mkdtemp(dir=folder)))

@@ -32,6 +32,8 @@ def notes(row: Mapping[Mode, Kernel]) -> Iterator[str]:
         yield "8-bit table" + ", by row under 16 bits" * kernel.by_row
     if any(other.accepts for other in row.values()):
         yield "some forms stay float" + ("" if kernel.accepts else " at 16 bits")
+    if kernel.slow:
+        yield "slow at 8 bits"
     if kernel.finest:
         yield "least output scale"
 
@@ -40,7 +42,8 @@ def table(target: Target) -> str:
     groups = defaultdict(list)
     for code, row in sorted(target.kernels.items()):
         integer = {m: k for m, k in row.items() if m.activations in target.integer_modes}
-        modes = ", ".join(str(mode) for mode in row if mode in integer or not mode.is_integer)
+        usable = (m for m, k in row.items() if m in integer or not (m.is_integer or k.slow))
+        modes = ", ".join(map(str, usable))
         groups[
             modes, scale(integer) if integer else "", "; ".join(notes(integer) if integer else ())
         ].append(code)

@@ -1,11 +1,9 @@
 # @package _global_
 # For transformers on LiteRT. A few channels of their activations are far larger than the rest,
-# which 8 bits cannot hold: the activations are int16, and the weights stay int8.
+# which one 8-bit scale cannot hold: the activations stay float, and the weights are int8.
 defaults:
   - override /target: litert
 
-quantize:
-  output_model_dtype: int16
 solver:
-  # A layer that misses the goal at 16 bits may stay float.
-  levels: [16, 32]
+  # A layer that misses the goal on the dynamic-range kernels computes in float.
+  levels: [dynamic8, weights8, weights16, 32]

@@ -16,8 +16,8 @@ def weights_of(model: Model) -> dict[Operator, Weight]:
     """The weight of each operator that has constant float weights or a constant float table."""
     by_address: dict[int, Weight] = {}
     for op in model.operators:
-        if op.has_weights and op.weights.is_float:
-            by_address.setdefault(op.weights.values.ctypes.data, Weight()).uses.append(op)
+        if (first := op.input(min(op.matrices, default=None))) and first.is_float and first.size:
+            by_address.setdefault(first.values.ctypes.data, Weight()).uses.append(op)
     return {op: weight for weight in by_address.values() for op in weight.uses}
 
 

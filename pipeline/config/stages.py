@@ -76,7 +76,7 @@ class PropagateConfig(StageConfig):
 class RefineConfig(StageConfig):
     fuse: bool = True
     equalize: bool = True
-    gates: bool = True
+    gates: bool | None = None
     ranges: RangeRule = RangeRule.output
     percentile: float = 99.99
     rounding: bool = True
@@ -99,6 +99,7 @@ class SolverConfig(StageConfig):
     max_wide_share: float | None = None
     max_bytes: int | None = None
     max_activation_bytes: int | None = None
+    min_speedup: float | None = None
     levels: Any = None
     side: Side = Side.auto
     visq_file: str | None = None
@@ -112,6 +113,7 @@ class DumpConfig(StageConfig):
     intermediate_models: bool = False
     report: bool = True
     layer_errors: bool = True
+    latency: bool = True
     visq: list[VisqMetric] = field(default_factory=list)
     enable_huffman_code: bool = False
     c_array: bool = False
@@ -125,4 +127,4 @@ class CacheConfig:
 
 
 ERROR_KEYS = ("qerror_ratio", "max_error", "min_sqnr_db", "max_top1_drop", "max_metric_drop")
-BUDGET_KEYS = ("max_wide_share", "max_bytes", "max_activation_bytes")
+BUDGET_KEYS = ("max_wide_share", "max_bytes", "max_activation_bytes", "min_speedup")

@@ -91,6 +91,11 @@ class Tuning:
     min_noise_samples: int = 3  # Noise terms are measured on at least this many samples.
     max_inner_runs: int = 16  # Branches and loops are measured in this many runs of the model.
     min_proxy_share: float = 0.25  # At least this share of the noise arises before the proxies.
+    size_price: float = 1.0  # One percent of the weights' bytes counts as this many of the time.
+    int4_size_price: float = 30.0  # It counts this much where the user asks for 4-bit weights.
+    least_saving: float = 0.03  # The default mode stays unless another saves this share of cost.
+    least_microseconds: float = 2.0  # It also stays unless another saves this much time.
+    dynamic_share: float = 0.85  # A dynamic-range mode is tried under this share of float's time.
     exact_variables: int = 40  # A program with at most this many binaries is solved exactly.
     mip_gap: float = 0.03  # A larger one stops within this share of the optimum.
     mip_nodes: int = 50  # It also stops after this many nodes; a time limit would not repeat.

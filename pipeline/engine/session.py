@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -15,7 +15,7 @@ from pipeline.analysis.control_flow import has_variables, is_stateful
 from pipeline.engine.simulation import lower
 from pipeline.errors import UserError
 from pipeline.formats.flatbuffer.writer import serialize
-from pipeline.graph import Array, DType, Graph, Grid, Model, Tensor
+from pipeline.graph import Array, DType, Graph, Grid, Model, Operator, Tensor
 from pipeline.graph.arithmetic import round_onto
 from pipeline.graph.builder import Builder
 
@@ -71,6 +71,38 @@ class Session:
             grid = tensor.grid if tensor.is_quantized else None
             outputs[tensor] = grid.real(values) if grid else values
         return [t.values if t.is_constant else outputs[t] for t in self.graph.outputs]
+
+    def repeater(self, inputs: Sequence[Array]) -> Callable[[], object]:
+        """Run one sample, and return a call that runs it again with nothing copied or checked."""
+        self.run(inputs)
+        invoke: Callable[[], object] = self._local.interpreter.invoke
+        return invoke
+
+    def undelegated(self) -> list[Operator]:
+        """The operators that XNNPACK leaves to the built-in kernels.
+
+        LiteRT lists one node for each part that XNNPACK took, after the model's own. The part's
+        operators are those between that node's inputs and its outputs.
+        """
+        known = getattr(self._local, "interpreter", None)
+        nodes = (known or self._allocated([t.shape for t in self.graph.inputs]))._get_ops_details()
+        own = [node for node in nodes if node["op_name"] != "DELEGATE"]
+        producers = {int(t): node for node in own for t in node["outputs"]}
+        taken = set()
+        for part in (node for node in nodes if node["op_name"] == "DELEGATE"):
+            pending, inputs = list(part["outputs"]), set(part["inputs"])
+            while pending:
+                tensor = pending.pop()
+                if (
+                    (node := producers.get(tensor))
+                    and tensor not in inputs
+                    and node["index"] not in taken
+                ):
+                    taken.add(node["index"])
+                    pending += list(node["inputs"])
+        left = (op for index, op in enumerate(self.graph.operators) if index not in taken)
+        # What reads only constants runs once.
+        return [op for op in left if not all(tensor.is_constant for tensor in op.operands)]
 
     def _allocated(self, shapes: list[tuple[int, ...]]) -> Any:
         interpreter = _interpreter(self._delegate, model_content=self._content)

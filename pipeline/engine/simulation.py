@@ -3,6 +3,7 @@
     CONV(uint8) -> t     =>     CONV(float) -> MUL -> ROUND -> MAXIMUM -> MINIMUM -> MUL -> t
 
 XNNPACK runs all of these, so rounding costs a fraction of the float run, at any width.
+A dynamic-range operator keeps its integer weights, so that the real kernel rounds its input.
 """
 
 from collections.abc import Mapping
@@ -21,7 +22,8 @@ _FIRST_VERSION = {"BROADCAST_TO": 2}
 
 def lower(model: Model, rounding: Mapping[Tensor, Grid] | None = None) -> Model:
     """Build the float model. `rounding` adds grids to float tensors; int32 ones do not clip."""
-    graphs = tuple(_Lowering(graph, rounding or {}).run() for graph in model.graphs)
+    dynamic = model.format.rounds_hybrid_inputs
+    graphs = tuple(_Lowering(graph, rounding or {}, dynamic).run() for graph in model.graphs)
     return Model(graphs)
 
 
@@ -33,8 +35,8 @@ def _as_float(tensor: Tensor) -> Tensor:
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, rounding: Mapping[Tensor, Grid]) -> None:
-        self.graph, self.b = graph, Builder()
+    def __init__(self, graph: Graph, rounding: Mapping[Tensor, Grid], dynamic: bool) -> None:
+        self.graph, self.b, self.dynamic = graph, Builder(), dynamic
         self.floats = {t: _as_float(t) for t in graph.tensors if t.grid or t.recorded}
         own = {t: t.grid for t in graph.activations if t.grid and t.is_quantized}
         self.grids = {**own, **rounding}
@@ -55,7 +57,10 @@ class _Lowering:
         self.round(inputs, self.graph.inputs)
         for op in self.graph.operators:
             outputs = tuple(self.before_rounding(tensor) for tensor in op.outputs)
-            operands = tuple(t and self.floats.get(t, t) for t in op.inputs)
+            kept = op.matrices if self.dynamic and op.macs and op.outputs[0].is_float else ()
+            operands = tuple(
+                t if i in kept else t and self.floats.get(t, t) for i, t in enumerate(op.inputs)
+            )
             version = _FIRST_VERSION.get(op.code, 1)
             self.operator(replace(op, inputs=operands, outputs=outputs, version=version))
             self.round(outputs, op.outputs)

@@ -22,6 +22,11 @@ class Format(Enum):
         return self is Format.circle
 
     @property
+    def rounds_hybrid_inputs(self) -> bool:
+        """Whether a float operator that reads integer weights rounds its input on each run."""
+        return self is Format.tflite
+
+    @property
     def signs_hybrid_bytes(self) -> bool:
         """Whether uint8 weights without a zero point, under float activations, stand for int8."""
         return self is Format.tflite

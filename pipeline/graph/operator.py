@@ -42,8 +42,8 @@ class Operator:
     custom_code: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Schema fields that only the reader and the writer understand."""
-    absorbed: tuple[str, ...] = ()
-    """The layers that rewrites merged into this operator. Their settings apply to it."""
+    originals: tuple["Operator", ...] = ()
+    """The source's operators that this one stands for after rewrites. It takes their settings."""
 
     def __repr__(self) -> str:
         return f"{self.label} {self.layer or self.name!r}"
@@ -67,10 +67,18 @@ class Operator:
         return Activation(self.option("fusedActivationFunction", 0))
 
     @property
-    def subgraphs(self) -> list[int]:
-        """The indices of the graphs that this operator runs."""
+    def subgraph_options(self) -> dict[str, int]:
+        """The options that hold the index of a graph which this operator runs."""
         fields = self.options.fields if self.options else {}
-        return [index for key, index in fields.items() if key.endswith("SubgraphIndex")]
+        return {key: index for key, index in fields.items() if key.endswith("SubgraphIndex")}
+
+    @property
+    def subgraphs(self) -> list[int]:
+        return list(self.subgraph_options.values())
+
+    def standing_for(self, *replaced: "Operator") -> "Operator":
+        originals = (original for op in replaced for original in op.originals or (op,))
+        return replace(self, originals=tuple(dict.fromkeys(originals)))
 
     def input(self, index: int | None) -> Tensor | None:
         return self.inputs[index] if index is not None and index < len(self.inputs) else None
@@ -117,19 +125,27 @@ class Operator:
 
     @property
     def weights_index(self) -> int:
-        """The position of a weighted operator's weights, or of a lookup's table."""
-        index = self.layout.weights if self.layout else self.info.table
-        assert index is not None
-        return index
+        """The position of a lookup's table, or else of the operator's first weights."""
+        return 1 if self.info.table is None else self.info.table
 
     @property
     def weights(self) -> Tensor:
         return self.operands[self.weights_index]
 
     @property
+    def matrices(self) -> dict[int, int | None]:
+        """The positions of its constant weights or table, each with its channel axis, if any."""
+        if self.layout or self.info.table is not None:
+            axes: Mapping[int, int | None] = {self.weights_index: self.channel_axis}
+        else:
+            axes = self.info.matrices(self) if self.info.matrices else {}
+        present = {i: axis for i, axis in axes.items() if self.input(i)}
+        constants = all(t.is_constant for i, t in enumerate(self.inputs) if t and i in present)
+        return present if constants else {}
+
+    @property
     def has_weights(self) -> bool:
-        """Whether it is a weighted operator or a lookup, with constant weights or table."""
-        return (bool(self.layout) or self.info.table is not None) and self.weights.is_constant
+        return bool(self.matrices)
 
     @property
     def bias(self) -> Tensor | None:

@@ -1,7 +1,7 @@
 """One row of facts for each operator. They hold on every target."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Flag, auto
 from functools import partial
@@ -18,6 +18,7 @@ class Trait(Flag):
     """What an operator does with the values of its inputs."""
 
     NONE = 0
+    ELEMENTWISE = auto()  # Each output value depends on the input values at its own position.
     SELECTS = auto()  # Clipping its inputs and clipping its output come to the same.
     MOVES = auto()  # It computes nothing: each output value is an input value, or zero.
     REARRANGES = auto()  # Its output holds each value of its first input once.
@@ -66,6 +67,8 @@ class OpInfo:
     """The input at which a zero makes the result infinite."""
     sized_by: int | None = None
     """The input whose values set the size of the output."""
+    matrices: Callable[["Operator"], Mapping[int, int | None]] | None = None
+    """Lists the inputs that can be weights though it has no layout, each with its channel axis."""
     macs: Callable[["Operator"], int] | None = None
     """Counts the multiply-accumulates of one run."""
 
@@ -84,7 +87,33 @@ def _matmul_macs(op: "Operator") -> int:
     return op.outputs[0].size * depth[0 if op.option("adjX") else -1]
 
 
+def _matmul_matrices(op: "Operator") -> dict[int, int | None]:
+    rank = len(op.operands[1].shape)
+    return {1: rank - (2 if op.option("adjY") else 1)} if rank > 1 else {}
+
+
+def _conv_3d_macs(op: "Operator") -> int:
+    """Each value on the side with fewer positions meets one channel's share of the weights."""
+    side = op.outputs[0] if op.code == "CONV_3D" else op.operands[2]
+    return side.size * math.prod(op.operands[1].shape[:4])
+
+
+def _recurrent(*positions: int) -> OpInfo:
+    """A fused recurrent operator uses each matrix once a step. Its kernel takes one scale each."""
+
+    def macs(op: "Operator") -> int:
+        steps = math.prod(op.operands[0].shape[:-1])
+        return steps * sum(matrix.size for matrix in map(op.input, positions) if matrix)
+
+    return OpInfo(matrices=lambda _: dict.fromkeys(positions), macs=macs)
+
+
+CONVOLUTIONS = "CONV_2D", "DEPTHWISE_CONV_2D"
+COMPOSITE = "STABLEHLO_COMPOSITE"
+SAME, VALID = 0, 1
+"""The values of the option `padding`."""
 _T = Trait
+_EACH = _T.ELEMENTWISE
 _MOVES = _T.SELECTS | _T.MOVES
 _REARRANGES = _MOVES | _T.REARRANGES | _T.KEEPS_ZERO
 _ALL, _NO = (0, ANY), (0, 0)
@@ -107,36 +136,48 @@ _ROWS = {
         sized_by=0,
         macs=_transpose_conv_macs,
     ),
-    "BATCH_MATMUL": OpInfo(2, options="BatchMatMul", typed=(0, 2), macs=_matmul_macs),
-    "CONV_3D": _strict(2, options="Conv3D", optional=1),
-    "GRU": OpInfo(2, options="GRU", optional=4),
+    "BATCH_MATMUL": OpInfo(
+        2, options="BatchMatMul", typed=(0, 2), matrices=_matmul_matrices, macs=_matmul_macs
+    ),
+    "CONV_3D": _strict(
+        2, options="Conv3D", optional=1, matrices=lambda _: {1: 4}, macs=_conv_3d_macs
+    ),
+    "CONV_3D_TRANSPOSE": OpInfo(matrices=lambda _: {1: 3}, macs=_conv_3d_macs),
+    "LSTM UNIDIRECTIONAL_SEQUENCE_LSTM": _recurrent(*range(1, 9), 16),
+    "BIDIRECTIONAL_SEQUENCE_LSTM": _recurrent(*range(1, 9), 16, *range(18, 26), 33),
+    "RNN UNIDIRECTIONAL_SEQUENCE_RNN": _recurrent(1, 2),
+    "GRU": OpInfo(2, options="GRU", optional=4, macs=_recurrent(1, 3).macs),
     # Elementwise.
-    "ABS CEIL COS DENSIFY ELU EXP FLOOR HARD_SWISH LOGICAL_NOT NEG ROUND SIGN SIN": OpInfo(1),
-    "LOG_SOFTMAX SQUARE ZEROS_LIKE": OpInfo(1),
-    "LOGISTIC TANH": OpInfo(1, _T.BOUNDED),
-    "RELU": OpInfo(1, _T.SELECTS | _T.SCALES),
-    "RELU6 RELU_0_TO_1": OpInfo(1, _T.SELECTS | _T.BOUNDED),
-    "RELU_N1_TO_1": OpInfo(1, _T.SELECTS),
-    "LEAKY_RELU": OpInfo(1, _T.SCALES, "LeakyRelu"),
-    "PRELU": OpInfo(2, _T.SCALES, typed=_ALL),
-    "GELU": OpInfo(1, options="Gelu"),
-    "SQRT": OpInfo(1, _T.MAKES_NAN | _T.KEEPS_ZERO),
-    "RSQRT": OpInfo(1, _T.MAKES_NAN | _T.BOUNDED, divisor=0),
-    "LOG": OpInfo(1, _T.MAKES_NAN, divisor=0),
-    **{code: OpInfo(2, _T.FUSES, code.title(), typed=_ALL) for code in ("ADD", "MUL", "SUB")},
-    "DIV": OpInfo(2, _T.MAKES_NAN, "Div", typed=_ALL, divisor=1),
-    "FLOOR_DIV FLOOR_MOD POW": OpInfo(2, _T.MAKES_NAN, typed=_ALL),
-    "MAXIMUM MINIMUM": OpInfo(2, _T.SELECTS, typed=_ALL),
-    "SQUARED_DIFFERENCE": OpInfo(2, typed=_ALL),
-    "ADD_N": OpInfo(1, optional=ANY, typed=_ALL),
-    "LOGICAL_AND LOGICAL_OR": OpInfo(2),
-    "EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL": OpInfo(2, typed=_NO),
+    "ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOGICAL_NOT NEG ROUND SIGN SIN": OpInfo(1, _EACH),
+    "SQUARE": OpInfo(1, _EACH),
+    "LOGISTIC TANH": OpInfo(1, _EACH | _T.BOUNDED),
+    "RELU": OpInfo(1, _EACH | _T.SELECTS | _T.SCALES),
+    "RELU6 RELU_0_TO_1": OpInfo(1, _EACH | _T.SELECTS | _T.BOUNDED),
+    "RELU_N1_TO_1": OpInfo(1, _EACH | _T.SELECTS),
+    "LEAKY_RELU": OpInfo(1, _EACH | _T.SCALES, "LeakyRelu"),
+    "PRELU": OpInfo(2, _EACH | _T.SCALES, typed=_ALL),
+    "GELU": OpInfo(1, _EACH, options="Gelu"),
+    "SQRT": OpInfo(1, _EACH | _T.MAKES_NAN | _T.KEEPS_ZERO),
+    "RSQRT": OpInfo(1, _EACH | _T.MAKES_NAN | _T.BOUNDED, divisor=0),
+    "LOG": OpInfo(1, _EACH | _T.MAKES_NAN, divisor=0),
+    **{
+        code: OpInfo(2, _EACH | _T.FUSES, code.title(), typed=_ALL)
+        for code in ("ADD", "MUL", "SUB")
+    },
+    "DIV": OpInfo(2, _EACH | _T.MAKES_NAN, "Div", typed=_ALL, divisor=1),
+    "FLOOR_DIV FLOOR_MOD POW": OpInfo(2, _EACH | _T.MAKES_NAN, typed=_ALL),
+    "MAXIMUM MINIMUM": OpInfo(2, _EACH | _T.SELECTS, typed=_ALL),
+    "SQUARED_DIFFERENCE": OpInfo(2, _EACH, typed=_ALL),
+    "ADD_N": OpInfo(1, _EACH, optional=ANY, typed=_ALL),
+    "LOGICAL_AND LOGICAL_OR": OpInfo(2, _EACH),
+    "EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL": OpInfo(2, _EACH, typed=_NO),
     # Reductions, pools and normalizations.
     "MEAN SUM": OpInfo(2, _T.REDUCES | _T.SCALES, "Reducer"),
     "REDUCE_MAX REDUCE_MIN": OpInfo(2, _T.REDUCES | _T.SCALES | _T.SELECTS, "Reducer"),
     "REDUCE_ALL REDUCE_ANY REDUCE_PROD": OpInfo(2, _T.REDUCES, "Reducer"),
     "ARG_MAX ARG_MIN": OpInfo(2, typed=_NO),
     "TOPK_V2": OpInfo(2, _T.SELECTS, outputs=2, typed=_NO),
+    "DENSIFY LOG_SOFTMAX ZEROS_LIKE": OpInfo(1),
     "CUMSUM": OpInfo(2, options="Cumsum"),
     "AVERAGE_POOL_2D": _strict(1, _T.SCALES, "Pool2D"),
     "MAX_POOL_2D": _strict(1, _T.SCALES | _T.SELECTS, "Pool2D"),

@@ -21,9 +21,14 @@ from pipeline.targets import Kernel
 
 def apply(plan: Plan) -> Model:
     """Build the model that a plan describes, in its target's form."""
+    return plan.scheme.target.export(assembled(plan))
+
+
+def assembled(plan: Plan) -> Model:
+    """The plan's model before the target's rewrites, with an operator for each float one."""
     weights = _stored_weights(plan)
     graphs = [_Builder(plan, graph, weights).build() for graph in plan.model.graphs]
-    return plan.scheme.target.export(plan.model.with_graphs(graphs))
+    return replace(plan.model.with_graphs(graphs), format=plan.scheme.target.format)
 
 
 def _stored_weights(plan: Plan) -> dict[Operator, RoundedWeights]:
@@ -96,7 +101,7 @@ class _Builder(Inserter):
         tensor, grid = value.tensor, value.grid
         if grid is None:
             # As in ONE, QuantizeWeights leaves the ranges that a model has recorded.
-            erases = self.plan.scheme.default.is_integer
+            erases = self.plan.ranges.observed or self.plan.scheme.weights_stay_float
             stale = erases and tensor.is_float and (tensor.grid or tensor.recorded)
             return replace(tensor, grid=None, recorded=None) if stale else tensor
         data = value.integers
@@ -114,7 +119,11 @@ class _Builder(Inserter):
         code = "QUANTIZE" if value.grid else "DEQUANTIZE"
         made = before.like(self.unique(f"{before.name}_{code.title()}"), value.dtype, value.grid)
         made = replace(made, recorded=self.recorded(value))
-        self.convert(before, made, self.plan.peaks.get(value.tensor, 0.0))
+        peak = self.plan.peaks.get(value.tensor, 0.0)
+        through_float = self.plan.scheme.allow_float and not self.target.mixed_conversions
+        if through_float and before.grid and made.grid and before.dtype is not made.dtype:
+            peak, before = max(map(abs, before.grid.span)), self.dequantized(before)
+        self.convert(before, made, peak)
         return made
 
     def operator(self, op: Operator) -> Operator:
@@ -130,6 +139,8 @@ class _Builder(Inserter):
         kernel = self.target.kernel(op, plan.modes[op])
         if op in self.weights:
             made = self.with_weights(made, op, kernel)
+        for index, tensor in plan.matrices.get(op, {}).items():
+            made = made.with_inputs({index: self.fed(tensor, kernel)})
         made = made.with_cast_types() if kernel else made
         return kernel.adjust(made) if kernel and kernel.adjust else made
 
@@ -143,9 +154,10 @@ class _Builder(Inserter):
                 bias = stored(bias, *round_bias(values, data.grid, weights.grid))
             elif values is not bias.data:
                 bias = constant(bias.name, values)
-        if kernel and kernel.dequantizes:
-            weights = self.real_weights(weights)
-        return op.with_weights(weights, bias)
+        return op.with_weights(self.fed(weights, kernel), bias)
+
+    def fed(self, weights: Tensor, kernel: Kernel | None) -> Tensor:
+        return self.real_weights(weights) if kernel and kernel.dequantizes else weights
 
 
 def _within_reach(rounded: RoundedWeights, axis: int, data: Grid, output: Grid) -> RoundedWeights:

@@ -13,8 +13,9 @@ from pipeline.analysis.control_flow import conditions
 from pipeline.errors import UserError, some
 from pipeline.graph import FLOAT, DType, Granularity, Graph, Mode, Operator, Range, Tensor, Trait
 from pipeline.graph.arithmetic import exact_channels, round_constant
-from pipeline.graph.mode import weights_only
+from pipeline.graph.mode import Compute, weights_only
 from pipeline.graph.tensor import FLT_MAX, Array
+from pipeline.plan.islands import stranded
 from pipeline.plan.plan import Plan, Value
 from pipeline.plan.scheme import Scheme
 from pipeline.plan.weights import RoundedWeights, require_finite, weights_on_grid
@@ -30,12 +31,15 @@ SHORTEST_SCALED_ROW = 64
 def fill(recipe: "Recipe", layers: Mapping[str, Mode]) -> Plan:
     """The plan in which these layers have these modes, and all others the default mode."""
     scheme, deciding = recipe.scheme, conditions(recipe.model)
-    peaks = recipe.clamped(scheme.default.activations).peaks if scheme.default.is_integer else {}
+    dtype = scheme.default.activations if scheme.default.is_integer else scheme.target.narrow
+    peaks = recipe.clamped(dtype).peaks if recipe.ranges.observed else {}
     plan = Plan(recipe.model, scheme, recipe.ranges, peaks)
     for op in recipe.model.operators:
         stays = op in deciding or scheme.weights_stay_float
         wanted = FLOAT if stays else layers.get(op.layer, scheme.default)
         plan.modes[op] = recipe.resolve(op, wanted)
+    if scheme.target.for_speed:
+        plan.modes |= dict.fromkeys(stranded(plan, recipe.pins), FLOAT)
     if scheme.weights_stay_float:
         on_grid = weights_on_grid(recipe.model, scheme.mode).items()
         plan.weights = {op: RoundedWeights(weights, None) for op, weights in on_grid}
@@ -62,7 +66,8 @@ def _holding_floats(plan: Plan) -> list[Operator]:
 def floating(plan: Plan) -> list[Operator]:
     """List the operators that compute in float32, less control flow and what only carries."""
     deciding = conditions(plan.model)
-    return [op for op in _holding_floats(plan) if not op.has(Trait.CARRIES) and op not in deciding]
+    computing = (op for op in _holding_floats(plan) if plan.modes[op].compute is Compute.float)
+    return [op for op in computing if not op.has(Trait.CARRIES) and op not in deciding]
 
 
 def working_type(scheme: Scheme, op: Operator, mode: Mode) -> DType:
@@ -119,8 +124,10 @@ class _Filler:
         kernel = self.scheme.target.kernel(op, mode) if mode.is_integer else None
         if kernel:
             plan.kernels[op] = kernel
-        if (kernel and op.layout) or (not kernel and mode != FLOAT):
+        if op.layout and mode != FLOAT:
             plan.weights[op] = self.recipe.rounded(op, mode)
+        elif not kernel and mode != FLOAT:
+            plan.matrices[op] = self.recipe.matrices(op, mode.encoding)
         replaced = (op.layout.weights, op.layout.bias) if kernel and op.layout else ()
         dtype = working_type(self.scheme, op, mode)
         uses: list[Value | None] = []

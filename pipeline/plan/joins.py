@@ -7,6 +7,7 @@
 A float output needs no common 8-bit grid, so each part keeps its own until it is joined.
 """
 
+import math
 from collections.abc import Mapping
 
 from pipeline.analysis.parts import joined_from
@@ -21,10 +22,10 @@ TOLERATED = {8: 6.0, 16: 256.0}
 def wide_joins(model: Model, scheme: Scheme, spans: Mapping[Tensor, Range]) -> dict[str, Mode]:
     """Choose the mode of each uneven join, and of what follows it up to an output."""
     graph, default, target = model.main, scheme.default, scheme.target
-    floats, int16 = scheme.float_as_last_resort, scheme.levels.get(16)
+    floats, int16 = scheme.float_as_last_resort, scheme.wide
     modes = {}
     for op, ratio in _ratios(graph, scheme, spans).items():
-        if ratio <= TOLERATED[default.activations.bits]:
+        if ratio <= TOLERATED.get(default.activations.bits, math.inf):
             continue
         wide = int16 if int16 and target.resolve(op, int16) != FLOAT else None
         chosen = FLOAT if floats and (wide is None or ratio > TOLERATED[16]) else wide

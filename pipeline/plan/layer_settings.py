@@ -18,10 +18,15 @@ def _strings(value: Any) -> list[str]:
     return [] if value is None else list(map(str, value if isinstance(value, list) else [value]))
 
 
+def _originals(model: Model) -> list[Operator]:
+    """The operators as the source has them, whatever rewrites have made of them since."""
+    return list(dict.fromkeys(x for op in model.operators for x in op.originals or (op,)))
+
+
 def layers_by_name(model: Model) -> dict[str, list[Operator]]:
     """The operators that each name selects: a layer's own, and that of any of its outputs."""
     named: dict[str, list[Operator]] = {}
-    for op in model.operators:
+    for op in _originals(model):
         for name in dict.fromkeys((op.layer, *(tensor.name for tensor in op.outputs))):
             named.setdefault(name, []).append(op)
     return named
@@ -59,7 +64,16 @@ def _mode(entry: Mapping[str, Any], target: Target, default: Mode) -> Mode:
         raise UserError(f"{where} selects nothing. Give it one of {', '.join(SELECTORS)}.")
     if not entry.keys() & {"dtype", "granularity", "weight_bits"}:
         raise UserError(f"{where} sets nothing. Give it dtype, granularity or weight_bits.")
-    dtype = DType.parse(entry.get("dtype", default.activations), where)
+    if mode := target.level(entry.get("dtype")):
+        if entry.keys() & {"granularity", "weight_bits"}:
+            raise UserError(f"{where}: dtype {mode} has its own granularity and weight_bits.")
+        return mode
+    if str(entry.get("dtype")).lower().startswith(("dynamic", "weights")):
+        named = ", ".join(level for level in target.levels if isinstance(level, str))
+        raise UserError(f"{where}: of these modes, target={target.name} has {named or 'none'}.")
+    dtype = DType.parse(
+        entry.get("dtype", default.activations if default.is_integer else target.narrow), where
+    )
     granularity = default.granularity if dtype is default.activations else None
     if "granularity" in entry:
         granularity = Granularity.parse(entry["granularity"], where)
@@ -72,11 +86,11 @@ def _mode(entry: Mapping[str, Any], target: Target, default: Mode) -> Mode:
 
 def _matching(key: str, text: str, model: Model) -> list[Operator]:
     if key == "op_type":
-        matched = [op for op in model.operators if text.upper() in (op.code, op.label.upper())]
-        hint = f"The model has {some(sorted({op.label for op in model.operators}), 30)}."
+        matched = [op for op in _originals(model) if text.upper() in (op.code, op.label.upper())]
+        hint = f"The model has {some(sorted({op.label for op in _originals(model)}), 30)}."
     else:
         try:
-            matched = [op for op in model.operators if re.search(text, op.layer)]
+            matched = [op for op in _originals(model) if re.search(text, op.layer)]
         except re.error as error:
             raise UserError(f"The pattern {text!r} is no regular expression: {error}.") from None
         hint = "job=operators lists the names."

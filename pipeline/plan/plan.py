@@ -71,6 +71,8 @@ class Plan:
     uses: dict[Operator, list[Value | None]] = field(default_factory=dict)
     """The value at each input. It is None for an absent one, and for those in `weights`."""
     weights: dict[Operator, RoundedWeights] = field(default_factory=dict)
+    matrices: dict[Operator, dict[int, Tensor]] = field(default_factory=dict)
+    """By position, the rounded tables and weights of other operators with float activations."""
     results: dict[Graph, list[Value]] = field(default_factory=dict)
     """The values that each graph gives as its outputs."""
 

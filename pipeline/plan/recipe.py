@@ -7,7 +7,7 @@ from functools import cached_property
 from pipeline.analysis.range_clamping import ClampedRanges
 from pipeline.analysis.weights import Weight, weights_of
 from pipeline.config import Propagation
-from pipeline.graph import FLOAT, DType, Mode, Model, Operator, Tensor
+from pipeline.graph import FLOAT, DType, Granularity, Mode, Model, Operator, Tensor
 from pipeline.graph.mode import Encoding
 from pipeline.plan.apply import apply
 from pipeline.plan.fill import fill, touches_float
@@ -95,16 +95,25 @@ class Recipe:
         return self.rounding.weights.get((op, mode.encoding)) or self.nearest(op, mode.encoding)
 
     def nearest(self, op: Operator, encoding: Encoding) -> RoundedWeights:
-        """An operator's weights rounded to the nearest, with its own bias."""
-        tensor, axis, known = op.weights, op.channel_axis, self._nearest
-        own = tensor, axis, encoding
-        buffer = self.weights.get(op, op), tensor.shape, axis, encoding
-        if buffer not in known:
-            relative = not self.scheme.one_compatible
-            known[buffer] = round_weights(tensor, encoding, axis, relative=relative)
-        if own not in known:
-            known[own] = replace(known[buffer], name=tensor.name)
-        return RoundedWeights(known[own], constant_bias(op))
+        """A weighted operator's weights rounded to the nearest, with its own bias."""
+        return RoundedWeights(self.matrices(op, encoding)[op.weights_index], constant_bias(op))
+
+    def matrices(self, op: Operator, encoding: Encoding) -> dict[int, Tensor]:
+        """Each of an operator's weights or tables rounded to the nearest, by position."""
+        known, rounded = self._nearest, {}
+        for index, axis in op.matrices.items():
+            tensor = op.inputs[index]
+            assert tensor is not None
+            form = (encoding, axis) if axis is not None else ((encoding[0], Granularity.layer), 0)
+            own, buffer = (tensor, form), (tensor.values.ctypes.data, tensor.shape, form)
+            if buffer not in known:
+                known[buffer] = round_weights(
+                    tensor, *form, relative=not self.scheme.one_compatible
+                )
+            if own not in known:
+                known[own] = replace(known[buffer], name=tensor.name)
+            rounded[index] = known[own]
+        return rounded
 
     @cached_property
     def weights(self) -> dict[Operator, Weight]:
@@ -115,7 +124,9 @@ class Recipe:
         """The user's layer settings, in which merged layers take the widest of their modes."""
         given, pins = self.scheme.pins, dict(self.scheme.pins)
         for op in self.model.operators:
-            if modes := [given[name] for name in (op.layer, *op.absorbed) if name in given]:
+            if modes := [
+                given[name] for name in (x.layer for x in (op, *op.originals)) if name in given
+            ]:
                 pins[op.layer] = max(modes, key=lambda mode: mode.bits)
         present = {op.layer for op in self.model.operators}
         return {layer: mode for layer, mode in pins.items() if layer in present}

@@ -7,8 +7,8 @@ from typing import Any
 
 from pipeline.config import Algorithm, QuantizeConfig
 from pipeline.errors import UserError
-from pipeline.formats.one.layer_config import LayerFile
-from pipeline.graph import DType, Granularity, Mode, Model, Operator, Tensor
+from pipeline.formats.one.layer_config import LayerFile, layer_config
+from pipeline.graph import FLOAT, DType, Granularity, Mode, Model, Operator, Tensor
 from pipeline.graph.mode import Compute, Level, level_named, weights_only
 from pipeline.plan.layer_settings import resolve_layers
 from pipeline.targets import Target
@@ -34,10 +34,21 @@ class Scheme:
     """Whether an operator may be float where 16 bits fail, on a target without that level too."""
     weights_stay_float: bool = False
     """Whether the result is float, with only its weights moved onto their grids."""
+    gates: bool = True
+    """Whether refinement adds gates where `refine.gates` is unset."""
+
+    @property
+    def wide(self) -> Mode | None:
+        """The mode for a few small operators that 8 bits would spoil, if the run allows any."""
+        return FLOAT if self.target.for_speed else self.levels.get(16)
 
     def mode(self, op: Operator) -> Mode:
         """The mode in which an operator runs, unless a solver chooses another."""
         return self.target.resolve(op, self.pins.get(op.layer, self.default))
+
+    def layer_config(self, layers: Mapping[str, Mode], model_path: str) -> str:
+        """The text of a file for `quantize.quant_config` that gives the layers these modes."""
+        return layer_config(self.default, layers, model_path, gates=self.gates)
 
     @staticmethod
     def of(
@@ -55,8 +66,17 @@ class Scheme:
             default = target.mode(dtype, config.granularity or file.granularity, config.weight_bits)
         target = target.configured(one_compatible=one, tied_max_pool=config.TF_style_maxpool)
         on_grid = config.algorithm is Algorithm.QuantizeDequantizeWeights
+        listed = allowed_levels(levels, target)
+        floats = [target.levels[level] for level in listed if not target.levels[level].is_integer]
+        if floats and len(floats) == len(listed) and not (config.output_model_dtype or file.dtype):
+            default = floats[0]
+        mixed = config.allow_float and bool(floats or not listed)
+        # Slow integer kernels are for those who ask for integers alone, or go on to edit them.
+        edited = on_grid or set(config.then) - {Algorithm.ConvertToFakeQuantizedModel}
+        for_speed = mixed and not edited and default.activations.bits != 16
+        target = target.without_slow_kernels(integer=for_speed)
         io_type = default.activations if one and not on_grid else DType.float32
-        allowed, modes = allowed_levels(levels, target), target.levels_like(default)
+        allowed, modes = listed or target.default_levels, target.levels_like(default)
         return Scheme(
             target,
             default,
@@ -67,17 +87,18 @@ class Scheme:
             one,
             config.allow_float,
             config.save_min_max,
-            config.allow_float and (levels is None or 32 in allowed),
+            mixed,
             on_grid,
+            file.gates,
         )
 
 
 def allowed_levels(given: Sequence[Any] | None, target: Target) -> list[Level]:
-    """The target's levels that `solver.levels` allows, in the target's order."""
+    """The target's levels that `solver.levels` lists, in the target's order."""
     if not isinstance(given, list | None):
         raise UserError(f"solver.levels is {given!r}. Give a list, such as [8] or [8, 16].")
-    wanted = set(target.levels if given is None else map(level_named, given))
-    if not wanted or not wanted <= target.levels.keys():
+    wanted = set(map(level_named, given or ()))
+    if given == [] or not wanted <= target.levels.keys():
         raise UserError(f"solver.levels is {given}. target={target.name} runs {[*target.levels]}.")
     return [level for level in target.levels if level in wanted]
 

@@ -2,6 +2,7 @@
 
 from pipeline.config import Propagation
 from pipeline.graph import Grid, Operator
+from pipeline.graph.arithmetic import symmetric
 from pipeline.graph.operator import Activation
 from pipeline.graph.tensor import FLT_MAX
 from pipeline.plan.plan import Plan, Value
@@ -14,6 +15,9 @@ def tie(plan: Plan, propagation: Propagation) -> None:
         for op in reversed(plan.kernels):
             if Tie.BACKWARD in plan.kernels[op].tie:
                 _backward(plan, op)
+            for value in _asymmetric(plan, op).values():
+                if value.readers == 1 and not value.grid_is_fixed:
+                    value.take(_symmetric_grid(value))
     for op, kernel in plan.kernels.items():
         if propagation is Propagation.full:
             if Tie.FORWARD in kernel.tie:
@@ -28,6 +32,10 @@ def tie(plan: Plan, propagation: Propagation) -> None:
             _coarsen(plan, op)
         if kernel.finest_input:
             _coarsen_inputs(plan, op)
+        for index, value in _asymmetric(plan, op).items():
+            _move(plan, op, index, _symmetric_grid(value))
+        if kernel.least_ratio:
+            _coarsen_constants(plan, op)
 
 
 def _first_pass_ties(plan: Plan, op: Operator) -> bool:
@@ -114,3 +122,32 @@ def _coarsen_inputs(plan: Plan, op: Operator) -> None:
         if value.grid and value.grid.scale[0] < least:
             grid = Grid.of(value.dtype, least)
             plan.uses[op][index] = Value(value.tensor, grid, value.span, value.origin)
+
+
+def _asymmetric(plan: Plan, op: Operator) -> dict[int, Value]:
+    """The inputs that must have the zero point 0 and have another, by position."""
+    values = ((index, plan.uses[op][index]) for index in plan.kernels[op].symmetric)
+    return {index: v for index, v in values if v and v.grid and v.grid.zero_point.any()}
+
+
+def _symmetric_grid(value: Value) -> Grid:
+    assert value.grid is not None
+    return symmetric(*value.grid.span, value.dtype, relative=True)[0]
+
+
+def _move(plan: Plan, op: Operator, index: int, grid: Grid) -> None:
+    """Give one input another grid: a constant by rounding it anew, an activation by a QUANTIZE."""
+    value = plan.data(op)[index]
+    if value.tensor.is_constant:
+        value.take(grid)
+    else:
+        plan.uses[op][index] = Value(value.tensor, grid, value.span, value.origin)
+
+
+def _coarsen_constants(plan: Plan, op: Operator) -> None:
+    """An epsilon, or the like, has a scale far finer than the sum can show."""
+    for output in filter(None, (value.grid for value in plan.outputs(op))):
+        least = 1.01 * plan.kernels[op].least_ratio * float(output.scale[0])
+        for index, value in plan.data(op).items():
+            if value.grid and value.tensor.is_constant and value.grid.scale[0] < least:
+                _move(plan, op, index, Grid.of(value.dtype, least, value.grid.zero_point))

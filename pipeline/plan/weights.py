@@ -25,7 +25,8 @@ class RoundedWeights:
 
     def placed_in(self, op: Operator) -> Operator:
         """The float operator with these constants in place of its own, for a simulation."""
-        return op.with_weights(self.weights, None if self.bias is None else constant("", self.bias))
+        bias = None if self.bias is None else constant("", self.bias)
+        return op.with_weights(constant("", self.weights.values), bias)
 
 
 def constant_bias(op: Operator) -> Array | None:
@@ -49,6 +50,10 @@ def round_weights(
 ) -> Tensor:
     """Round to the nearest on the weights' own range. `recorded` holds the grid's ends."""
     dtype, by_channel = encoding[0], encoding[1] is Granularity.channel
+    if dtype is DType.float16:
+        return replace(
+            tensor, dtype=dtype, data=tensor.values.astype("f2"), grid=None, recorded=None
+        )
     values, centred = np.moveaxis(tensor.values, axis, 0), dtype is not DType.uint8
     step, others = max(BLOCK * len(values) // values.size, 1), tuple(range(1, values.ndim))
     blocks = [slice(at, at + step) for at in range(0, len(values), step)]

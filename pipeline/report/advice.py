@@ -14,7 +14,10 @@ def remedies(solution: Solution) -> list[str]:
     if recipe is None or not recipe.ranges.observed:
         return ["quantize=QuantizeWithMinMax solver=sensitivity, with calibration samples"]
     scheme, offered = recipe.scheme, recipe.scheme.target.levels
-    steps = [f"a larger solver.{key}" for key in solution.budget.limits]
+    steps = [
+        f"a {'smaller' if 'min' in key else 'larger'} solver.{key}"
+        for key in solution.budget.limits
+    ]
     if any(mode != FLOAT for mode in scheme.pins.values()):
         steps.append("fewer layers in quantize.layer_params or quantize.quant_config")
     for key, types in (("input", scheme.input_types), ("output", scheme.output_types)):

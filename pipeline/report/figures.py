@@ -19,13 +19,17 @@ FIGURES = {
     "worst_output_sqnr_db": Figure("SQNR", ".1f", " dB"),
     "top1": Figure("top-1", ".1%"),
     "top1_float": Figure("float top-1", ".1%"),
+    "ms": Figure("latency", ".3g", " ms"),
+    "float_ms": Figure("float latency", ".3g", " ms"),
+    "predicted_ms": Figure("predicted latency", ".3g", " ms"),
+    "speedup": Figure("speedup", ".2f"),
     "wide_mac_share": Figure("wide MACs", ".1%"),
     "wide_activation_share": Figure("wide activations", ".1%"),
     "bytes": Figure("file bytes", ",d"),
     "weight_bytes": Figure("weight bytes", ",d"),
     "activation_bytes": Figure("peak activation bytes", ",d"),
     "conversions": Figure("conversions", ",d"),
-    "seconds": Figure("time", ".1f", " s"),
+    "seconds": Figure("run time", ".1f", " s"),
 }
 _COSTS = ("wide_mac_share", "weight_bytes", "activation_bytes")
 
@@ -33,7 +37,7 @@ _COSTS = ("wide_mac_share", "weight_bytes", "activation_bytes")
 def figures_of(record: Mapping[str, Any]) -> dict[str, Any]:
     """Collect the figures that a result.json has."""
     merged = {**record, **record.get("model", {}), **record.get("cost", {})}
-    merged |= record.get("error", {})
+    merged |= record.get("error", {}) | record.get("latency", {})
     return {key: merged[key] for key in FIGURES if merged.get(key) is not None}
 
 
@@ -45,9 +49,10 @@ def shown(key: str, value: float | None) -> str:
 
 
 def costs_that_vary(*groups: Sequence[Figures]) -> list[str]:
-    """List the costs that differ within a group, the most telling first; at least one."""
+    """List the time if every point has one, then the costs that differ within a group."""
     varying = [c for c in _COSTS if any(len({point.get(c) for point in g}) > 1 for g in groups)]
-    return varying or list(_COSTS[:1])
+    timed = [key for key in ("ms", "predicted_ms") if all(key in p for g in groups for p in g)]
+    return [*timed[:1] * any(groups), *varying] or list(_COSTS[:1])
 
 
 def front(points: Sequence[Figures], cost: str) -> list[int]:

@@ -1,9 +1,14 @@
 """Words the few lines that end a run."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pipeline.errors import some
 from pipeline.run.context import Run
+
+# Past this many characters, operators are counted instead of named.
+_LONGEST_LIST = 200
 
 
 def error_rows(error: Mapping[str, Any], samples: str) -> dict[str, str]:
@@ -15,6 +20,25 @@ def error_rows(error: Mapping[str, Any], samples: str) -> dict[str, str]:
     if "top1" in error:
         rows["top-1"] = f"{error['top1']:.1%} (float {error['top1_float']:.1%})"
     return rows
+
+
+def time_rows(latency: Mapping[str, Any] | None) -> dict[str, str]:
+    """Word the `latency` of a result.json, by label."""
+    if not latency:
+        return {}
+    text = (
+        f"{latency['ms']:.3g} ms on one thread here (float {latency['float_ms']:.3g} ms), "
+        f"{latency['speedup']:.2f} times as fast"
+    )
+    left = latency["undelegated"]
+    return {"time": text + f"; not on XNNPACK: {named(left)}" * bool(left)}
+
+
+def named(operators: Sequence[str]) -> str:
+    """List operators, given as `repr` spells them, or count them by type if that is long."""
+    counts = Counter(text.split()[0] for text in operators)
+    short = sum(map(len, operators)) <= _LONGEST_LIST
+    return some(operators if short else (f"{count} {kind}" for kind, count in counts.items()))
 
 
 def labelled(rows: Iterable[tuple[str, object]]) -> str:
@@ -31,6 +55,7 @@ def summary(run: Run) -> str:
         rows |= error_rows(error, f"{error['split']} samples")
     else:
         rows["error"] = "not measured: the run had no samples"
+    rows |= time_rows(record.get("latency"))
     share = model["bytes"] / record["source"]["bytes"]
     rows["size"] = (
         f"{model['bytes']:,} bytes ({share:.0%} of the source), "

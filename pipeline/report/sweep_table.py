@@ -99,7 +99,10 @@ class Table:
         )
 
     def print(self) -> None:
-        keys = "mae", "worst_output_sqnr_db", "wide_mac_share", "bytes"
+        wanted = "mae", "worst_output_sqnr_db", "ms", "float_ms", "wide_mac_share", "bytes"
+        keys = [
+            key for key in wanted if "ms" not in key or any(key in r.figures for r in self.rows)
+        ]
         grid = table.Table("run", *self.swept, *(FIGURES[k].label for k in keys), "", box=None)
         for row in self.rows:
             remark = "front" if row.on_front else ""

@@ -48,7 +48,10 @@ def each_match(pattern: Callable[[Matcher, Operator], Changes]) -> Rewrite:
         changes: dict[Operator, Sequence[Operator]] = {}
         for match in matches(graph, pattern):
             if changes.keys().isdisjoint(match):
-                changes.update(match)
+                gone = [op for op, new in match.items() if not new]
+                for op, new in match.items():
+                    merges = gone or [made.code for made in new] != [op.code]
+                    changes[op] = [made.standing_for(op, *gone) for made in new] if merges else new
         return graph.replacing(changes)
 
     return each_graph(change)

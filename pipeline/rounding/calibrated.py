@@ -11,7 +11,7 @@ from pipeline.engine.layerwise import Layerwise, affordable
 from pipeline.formats.samples import Samples
 from pipeline.graph import FLOAT, Array, DType, Mode, Model, Operator
 from pipeline.graph.tensor import stored
-from pipeline.plan.apply import apply
+from pipeline.plan.apply import assembled
 from pipeline.plan.recipe import Recipe, Rounding
 from pipeline.plan.weights import RoundedWeights, constant_bias
 from pipeline.rounding.gptq import compensated
@@ -59,7 +59,7 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
     exact, quantized, twins = Layerwise(model, samples), None, {}
     # 4-bit weights absorb the error of earlier operators. At 8 bits that error is mostly noise.
     if method.compensate and mode == recipe.scheme.default and mode.weights is DType.int4:
-        quantized = Layerwise(apply(recipe.uniform_plan(mode)), samples)
+        quantized = Layerwise(assembled(recipe.uniform_plan(mode)), samples)
         twins = dict(zip(operators, weighted_operators(quantized.model), strict=True))
     waiting: list[_Job] = []
     held = 0

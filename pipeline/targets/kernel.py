@@ -47,6 +47,12 @@ class Kernel:
     """A lookup can give floats from an 8-bit table with a scale for each row."""
     dequantizes: bool = False
     """The weights reach a float kernel through a DEQUANTIZE."""
+    slow: bool = False
+    """The runtime computes the operator faster in float, even with conversions around it."""
+    symmetric: tuple[int, ...] = ()
+    """The inputs that need the zero point 0."""
+    least_ratio: float = 0.0
+    """The kernel is slow if an input's scale is less than this share of the output's."""
     adjust: Callable[[Operator], Operator] | None = None
     """Makes the last changes to an operator once its tensors are quantized."""
 

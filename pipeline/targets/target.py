@@ -4,16 +4,18 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Self
 
 from pipeline.errors import UserError
 from pipeline.graph import FLOAT, DType, Format, Granularity, Mode, Model, Operator
-from pipeline.graph.mode import Compute, Level, weights_only
+from pipeline.graph.mode import Compute, Level, level_named, weights_only
 from pipeline.graph.operator import Activation
 from pipeline.rewrite.base import Rewrite, rewritten
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets.kernel import Kernel, KernelTable, Tie, merged
 from pipeline.targets.runtime import Runtime
+from pipeline.targets.times import TimeTable
 from pipeline.targets.verify import verify
 
 
@@ -39,7 +41,9 @@ class Target(Stage):
     """The types that the model's float inputs and outputs may take."""
     runtime = Runtime()
     rewrites: tuple[Rewrite, ...] = ()
-    """These rewrites run on the float model, before calibration."""
+    """These rewrites run on the float model, after its clean-up and before calibration."""
+    speed_rewrites: tuple[Rewrite, ...] = ()
+    """They run after those, unless `quantize.allow_float=false` asks for other hardware."""
     export_rewrites: tuple[Rewrite, ...] = ()
     """These rewrites run on every result. Running one twice must change nothing."""
     accumulator_bits: Mapping[int, int] = {8: 32, 16: 64}
@@ -48,6 +52,13 @@ class Target(Stage):
     """QUANTIZE overflows on a value that is more steps than this from zero."""
     keeps_output_names = False
     """Whether a converted output takes the name that the source's output has."""
+
+    times: TimeTable | None = None
+    """Predicts how long its runtime takes. Without it, solvers minimize a count of the work."""
+    for_speed = False
+    """Whether this copy of the target leaves out the kernels that are slower than float."""
+    mixed_conversions = True
+    """Whether a QUANTIZE goes from one integer type to another, where float could lie between."""
 
     def run(self, run: object) -> Artifacts:
         return {"target": self}
@@ -68,6 +79,21 @@ class Target(Stage):
         pools = self.kernels.get("MAX_POOL_2D", {}) if tied_max_pool else {}
         tied = {mode: Kernel(tie=Tie.FORWARD) for mode, kernel in pools.items() if not kernel.tie}
         return self.with_kernels({"MAX_POOL_2D": tied}) if tied else self
+
+    def without_slow_kernels(self, *, integer: bool) -> Self:
+        """A copy without the slow kernels of float activations and, if `integer`, without any."""
+        changed = copy.copy(self)
+        changed.for_speed = integer and self.times is not None
+        changed.kernels = {
+            code: {m: k for m, k in row.items() if not k.slow or (m.is_integer and not integer)}
+            for code, row in self.kernels.items()
+        }
+        return changed
+
+    @property
+    def default_levels(self) -> list[Level]:
+        """The levels of a run that lists none. 16 bits are slower than float where speed counts."""
+        return [n for n in self.levels if (n != 16 if self.for_speed else isinstance(n, int))]
 
     def with_kernels(self, kernels: KernelTable) -> Self:
         """A copy of this target in which these kernels are added, or replace its own."""
@@ -93,6 +119,11 @@ class Target(Stage):
     def integer_modes(self) -> dict[DType, Mode]:
         """The plain mode of each activation type that users can ask for."""
         return {mode.activations: mode for level, mode in self.levels.items() if level in (8, 16)}
+
+    def level(self, name: object) -> Mode | None:
+        """The mode with float activations that a user's spelling names, such as `dynamic8`."""
+        level = level_named(name)
+        return self.levels.get(level) if isinstance(level, str) else None
 
     def mode(
         self, dtype: DType, granularity: Granularity | None = None, weight_bits: int = 8
@@ -147,14 +178,9 @@ class Target(Stage):
         return None
 
     def resolve(self, op: Operator, wanted: Mode) -> Mode:
-        """The mode in which an operator runs when `wanted` is asked for. It is never less exact."""
-        mode = wanted
-        while mode != FLOAT and self.kernel(op, mode) is None:
-            if mode.compute is Compute.dynamic:
-                mode = mode._replace(compute=Compute.float)
-            else:
-                mode = mode._replace(weights=DType.int8) if mode.weights is DType.int4 else FLOAT
-        return mode
+        """The mode in which an operator runs when `wanted` is asked for. It has no fewer bits."""
+        usable = (mode for mode in _substitutes(wanted, self.for_speed) if self.kernel(op, mode))
+        return next(usable, FLOAT)
 
     def mode_of(self, op: Operator) -> Mode:
         """The mode that the tensors of an operator in a result show."""
@@ -162,7 +188,19 @@ class Target(Stage):
         if (tensor := next(data, None)) is not None:
             plain = self.integer_modes.get(tensor.dtype, Mode(tensor.dtype, tensor.dtype))
             return plain._replace(weights=op.weights.dtype) if op.layout else plain
-        if not (op.has_weights and op.weights.is_quantized):
+        weights = op.input(min(op.matrices, default=None))
+        if weights is None or not weights.is_quantized:
             return FLOAT
-        dynamic = weights_only(op.weights.dtype, Compute.dynamic)
-        return dynamic if self.kernel(op, dynamic) else weights_only(op.weights.dtype)
+        dynamic = weights_only(weights.dtype, Compute.dynamic)
+        return dynamic if self.kernel(op, dynamic) else weights_only(weights.dtype)
+
+
+@cache
+def _substitutes(wanted: Mode, for_speed: bool) -> list[Mode]:
+    """The modes that may stand in for one, the nearest first, short of float32 weights."""
+    wider = wanted._replace(weights=DType.int8) if wanted.weights is DType.int4 else wanted
+    if not wanted.is_integer:
+        narrow = [wanted._replace(compute=c) for c in (Compute.dynamic, Compute.float)]
+        return [wanted, *narrow * (wider != wanted), wider, wider._replace(compute=Compute.float)]
+    floats = [weights_only(DType.int8, Compute.dynamic), weights_only(DType.int8)]
+    return [wanted, wider, *floats[wanted.activations.bits > 8 :] * for_speed]

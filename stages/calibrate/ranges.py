@@ -10,6 +10,7 @@ from pipeline.engine.extremes import extremes
 from pipeline.errors import UserError, some
 from pipeline.formats.samples import Data, Samples
 from pipeline.graph import Array, Model, Range, Tensor
+from pipeline.graph.ops import COMPOSITE
 from pipeline.plan.calibration import min_max, ranges_from
 from pipeline.plan.scheme import Scheme
 from pipeline.plan.weights import weights_on_grid, with_stored_weights
@@ -47,11 +48,15 @@ class Calibrate(CalibrateConfig, Stage):
         if self.borrowed["dump.recorded"]:
             path = run.directory / "recorded.circle"
             write_recorded(with_stored_weights(model, source), ranges, path)
-        starters = initializers(model)
+        composites = [op for op in model.operators if op.code == COMPOSITE]
+        if composites:
+            run.note("The bodies of StableHLO composites stay float32; rewrite=full inlines them.")
+        bodies = {model.graphs[index] for op in composites for index in op.subgraphs}
+        no_branches = initializers(model) | bodies
         missed = [
             repr(graph.name or f"subgraph {index}")
             for index, graph in enumerate(model.graphs)
-            if graph not in starters
+            if graph not in no_branches
             and any(t.is_float and t not in ranges.observed for t in graph.producer)
         ]
         if missed:

@@ -7,7 +7,6 @@ import numpy as np
 from pipeline.analysis.parts import Part
 from pipeline.engine.score import Score
 from pipeline.errors import UserError
-from pipeline.graph import DType
 from pipeline.plan.recipe import Layers, Recipe
 from pipeline.report.advice import remedies, try_next
 from pipeline.report.diagnosis import Collapse, collapses, explained
@@ -43,8 +42,9 @@ def _pin(recipe: Recipe, layers: Layers, blamed: list[Collapse]) -> str:
     ops = [blamed[0].op, *(graph.producer[t] for t in blamed[0].op.operands if t in graph.producer)]
     ops += [collapse.op for collapse in blamed[1:]]
     current = recipe.layers(layers).get(blamed[0].op.layer, recipe.scheme.default)
-    wider = current.activations.bits == 8 and 16 in recipe.scheme.target.levels
-    dtype = DType.int16 if wider else DType.float32
+    wider = "weights8" if (target := recipe.scheme.target).for_speed else 16
+    widens = current.activations.bits == 8 and wider in target.levels
+    dtype = ("int16" if wider == 16 else wider) if widens else "float32"
     names = ",".join(dict.fromkeys(f'"{op.layer}"' for op in ops))
     if len(names) > LONGEST_NAMES or "'" in names:
         return f"quantize.layer_params, with dtype:{dtype} for these layers and those before them"

@@ -1,11 +1,12 @@
 """The dump stage."""
 
 import importlib
-from collections import Counter
 from dataclasses import asdict, dataclass
 from functools import partial, update_wrapper
 from pathlib import Path
 from types import ModuleType
+
+import numpy as np
 
 from pipeline.analysis.cost import cost_of
 from pipeline.config import DumpConfig, Propagation
@@ -24,6 +25,7 @@ from pipeline.plan.plan import Plan
 from pipeline.plan.recipe import Recipe
 from pipeline.plan.solution import Solution
 from pipeline.report.comparison import Comparison
+from pipeline.report.summary import named
 from pipeline.rewrite.base import rewritten
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
@@ -32,6 +34,7 @@ from pipeline.targets import Target
 from pipeline.targets.verify import faults, verify
 from pipeline.util.files import replacing, sha256
 from stages.dump.floor import check_floor
+from stages.dump.latency import record_latency
 from stages.dump.written import Written
 
 # The key that asks for each further file, and the module whose `write` makes it.
@@ -41,8 +44,6 @@ _WRITERS = {
     "c_array": "c_array",
     "report": "report",
 }
-# Past this many characters, the summary counts operators instead of naming them.
-_LONGEST_LIST = 200
 
 
 def _writer(name: str) -> ModuleType:
@@ -88,6 +89,8 @@ class Dump(DumpConfig, Stage):
                 )
                 run.record["cost"] = asdict(cost_of(result))
                 judge(written, scratch)
+                if self.latency:
+                    record_latency(written, source)
                 run.record["model"] = {"file": path.name, "bytes": size, "sha256": digest}
                 run.write("operators.txt", list_operators(result))
                 parameters = quant_params(result, huffman=self.enable_huffman_code)
@@ -131,13 +134,20 @@ def _describe(run: Run, recipe: Recipe, plan: Plan) -> None:
         names = some(recipe.joined, 4)
         run.note(f"{names} run wide: they join an output from parts of very different range.")
     if not recipe.ranges.observed:
-        if not plan.weights:
+        if not (plan.weights or plan.matrices):
             run.note("The model has no float weights, so nothing was quantized.")
+        default = recipe.scheme.default
+        if wider := [
+            op for op, x in plan.modes.items() if 32 > x.weights.bits > default.weights.bits
+        ]:
+            run.note(
+                f"{named(list(map(repr, wider)))} keep 8 bits: they have no fast 4-bit kernel."
+            )
     elif left := floating(plan):
         run.record["float_operators"] = list(map(repr, left))
-        counts = [f"{count} {kind}" for kind, count in Counter(op.label for op in left).items()]
-        listed = some(left if len(repr(left)) <= _LONGEST_LIST else counts)
-        run.note(f"{len(left)} of the operators stay float32: {listed}.")
+        run.note(
+            f"{len(left)} of the operators stay float32: {named(run.record['float_operators'])}."
+        )
 
 
 def judge(written: Written, path: Path) -> None:
@@ -148,7 +158,11 @@ def judge(written: Written, path: Path) -> None:
         scorer = Scorer(written.model, samples)
 
         def measure() -> Arrays:
-            return scorer.score(runtime.load(read_model(path)), detailed=True).arrays()
+            try:
+                return scorer.score(runtime.load(read_model(path)), detailed=True).arrays()
+            except UserError:
+                runtime.check(path, written.result, written.model, None)  # It may know why.
+                raise
 
         score = Score(**run.memo(measure, "score", digest, shared=True))
         split = "held-back" if written.data.validation else "calibration"
@@ -156,10 +170,11 @@ def judge(written: Written, path: Path) -> None:
         check_floor(written, scorer.parts, score)
 
     def check() -> Arrays:  # Only a pass reaches the cache.
-        runtime.check(path, written.result, written.model, samples)
-        return {}
+        note = runtime.check(path, written.result, written.model, samples)
+        return {"note": np.array(note)} if note else {}
 
-    run.memo(check, "runtime", digest, shared=True)
+    for note in run.memo(check, "runtime", digest, shared=True).values():
+        run.note(note.item())
     if broken := solution.budget.broken(solution.budget.spent(written.result)):
         raise UserError(
             f"The model is over its budget: it takes {' and '.join(broken)}. "

@@ -14,6 +14,7 @@ from pipeline.compose.loader import compose_file, typed_overrides
 from pipeline.config import JobConfig
 from pipeline.errors import UserError
 from pipeline.report.figures import FIGURES, figures_of, shown
+from pipeline.report.summary import named
 from pipeline.run.context import Run
 from pipeline.run.record import read_record
 from pipeline.run.runner import MIRROR, frozen, resolve
@@ -111,10 +112,10 @@ def figure_rows(*records: Record) -> list[list[str]]:
     rows, sides = [], list(map(figures_of, records))
     for key, (label, form, unit) in FIGURES.items():
         old, new = (side.get(key) for side in sides)
-        if key == "seconds" or (old is None and new is None):
+        if key in ("seconds", "predicted_ms") or (old is None and new is None):
             continue
         change = "" if old is None or new is None else f"{new - old:+{form}}{unit}"
-        if old and new and form in (".4g", ",d"):
+        if old and new and form in (".3g", ".4g", ",d"):
             change += f" ({new / old - 1:+.1%})"
         change = change.replace("%", " points") if form.endswith("%") else change
         rows.append([label, shown(key, old), shown(key, new), "none" if old == new else change])
@@ -138,6 +139,9 @@ def remarks(before: Record, after: Record) -> list[str]:
             lines.append(f"The content of {code(key)} differs.")
     for name, (old, new) in differing("versions").items():
         lines.append(f"The version of {code(name)} went from {code(old)} to {code(new)}.")
+    left = [record.get("latency", {}).get("undelegated", []) for record in (before, after)]
+    if left[1] and left[0] != left[1]:
+        lines.append(f"XNNPACK does not take {code(named(left[1]))}.")
     if "error" in before and "error" in after and _scored_on(before) != _scored_on(after):
         lines.append("The errors are over different samples. Give both one `data.validation_path`.")
     if "model" in before and "model" in after and "sha256" not in differing("model"):

@@ -13,7 +13,7 @@ from pipeline.errors import UserError
 from pipeline.formats.flatbuffer.reader import read_model
 from pipeline.formats.samples import Data
 from pipeline.graph import Model
-from pipeline.report.summary import error_rows, labelled
+from pipeline.report.summary import error_rows, labelled, time_rows
 from pipeline.rewrite.normalize import normalize
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
@@ -32,7 +32,7 @@ class Evaluate(JobConfig, Stage):
     layer_samples: int = 32
 
     checks = ("model",)
-    needs = ("model", "data")
+    needs = ("source", "model", "data")
 
     def check(self, model: Model) -> None:
         if self.layer_samples < 0:
@@ -43,7 +43,7 @@ class Evaluate(JobConfig, Stage):
                 "quantized one as job.quantized_path."
             )
 
-    def run(self, run: Run, model: Model, data: Data) -> Artifacts:
+    def run(self, run: Run, source: Model, model: Model, data: Data) -> Artifacts:
         if not self.quantized_path:
             raise UserError("job=evaluate needs job.quantized_path: the model to score.")
         if (samples := data.scoring) is None:
@@ -54,13 +54,16 @@ class Evaluate(JobConfig, Stage):
         runtime = target_for(quantized.format).runtime
         simulated = paired_with(normalize(quantized), model)
         scorer = Scorer(model, samples)
-        session = runtime.load(simulated if runtime.is_simulated else paired_with(quantized, model))
+        deployed = simulated if runtime.is_simulated else paired_with(quantized, model)
+        session = runtime.load(deployed)
         run.record |= {
             "evaluated": {"path": str(path), "bytes": path.stat().st_size},
             "engine": runtime.name,
             "error": scorer.summary(scorer.score(session, detailed=True)),
             "cost": asdict(cost_of(quantized)),
         }
+        if latency := runtime.latency(deployed, source, samples[0]):
+            run.record["latency"] = asdict(latency)
         errors = []
         if self.layer_samples:
             errors = layer_errors(model, simulated, samples.spread(self.layer_samples))
@@ -81,6 +84,7 @@ class Evaluate(JobConfig, Stage):
         error, layers = record["error"], record["layer_errors"]
         size, wide = record["evaluated"]["bytes"], record["cost"]["wide_mac_share"]
         rows = error_rows(error, f"samples, by {record['engine']}")
+        rows |= time_rows(record.get("latency"))
         rows["size"] = f"{size:,} bytes, {wide:.1%} of the multiply-accumulates wide"
         if self.layer_samples:
             worst = sorted(layers, key=lambda layer: layer["sqnr_db"])[:SHOWN_LAYERS]

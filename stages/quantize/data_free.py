@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 
 from pipeline.config.stages import BUDGET_KEYS, ERROR_KEYS
+from pipeline.config.tuning import TUNING
 from pipeline.errors import UserError
-from pipeline.graph import Model
+from pipeline.graph import FLOAT, Model
+from pipeline.graph.mode import Compute
+from pipeline.plan.costs import Times
 from pipeline.plan.ranges import Ranges
-from pipeline.plan.recipe import Recipe
+from pipeline.plan.recipe import Layers, Recipe
+from pipeline.plan.scheme import Scheme
 from pipeline.plan.solution import Solution
 from pipeline.plan.weights import with_stored_weights
 from pipeline.run.context import Run
@@ -54,5 +58,19 @@ class DataFree(Chain):
         self.declare(run)
         start, recipe = self.start(source, model), None
         if self.algorithm not in EDITS:
-            recipe = Recipe(start, self.scheme(start, target), Ranges({}))
+            scheme = self.scheme(start, target)
+            recipe = Recipe(start, scheme, Ranges({}), widened=_faster_in_float(start, scheme))
         return {"solution": Solution(recipe), "edits": self.edits}
+
+
+def _faster_in_float(model: Model, scheme: Scheme) -> Layers:
+    """The layers on which a dynamic-range kernel is slower than float arithmetic."""
+    if scheme.target.times is None:
+        return {}
+    time = Times(scheme.target.times).within(model).operator
+    return {
+        op.layer: scheme.target.levels["weights8"]
+        for op in model.operators
+        if (mode := scheme.mode(op)).compute is Compute.dynamic
+        and time(op, mode) > time(op, FLOAT) + TUNING.least_microseconds
+    }

@@ -18,12 +18,12 @@ from pipeline.graph import Array, Granularity, Mode, Operator, Tensor
 from pipeline.graph.operator import Activation
 from pipeline.plan.recipe import Recipe
 from pipeline.rewrite.base import rewritten
+from pipeline.rewrite.scaling import holding, rescaled
 from pipeline.run.context import Run
 from stages.refine.channels import Channels, by_tensor, measure_channels, with_channels
 from stages.refine.gates import affordable_gates, wanting_gates, with_gates
 from stages.refine.importance import gains, squares
 from stages.refine.scale_groups import FIXED, ScaleGroups
-from stages.refine.scaling import holding, rescaled
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ from pipeline.graph.match import Matcher, matches, require
 from pipeline.graph.operator import Activation
 from pipeline.plan.recipe import Recipe
 from pipeline.rewrite.base import rewritten
+from pipeline.rewrite.scaling import rescaled
 from stages.refine.channels import Channels
-from stages.refine.scaling import rescaled
 
 # A channel has two scales, two zero points and a bias; an operator has names and tables.
 _CHANNEL_BYTES, _OPERATOR_BYTES = 28, 600

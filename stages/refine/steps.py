@@ -32,6 +32,7 @@ class Refine(RefineConfig, Stage):
 
     needs = ("recipe", "data")
     makes = ("recipe",)
+    borrows = unkeyed = ("solver._target_",)
 
     def check(self) -> None:
         if not 50 < self.percentile <= 100:
@@ -40,16 +41,27 @@ class Refine(RefineConfig, Stage):
     def run(self, run: Run, recipe: Recipe, data: Data) -> Artifacts:
         if data.calibration is None or data.scoring is None or _needs_its_pins(run, recipe):
             return {"recipe": recipe}
+        if self.gates is None and self._gates_cost_time(recipe):
+            run.depends_on("no gates")
+            recipe = replace(recipe, scheme=replace(recipe.scheme, gates=False))
         with threadpool_limits(1):  # How BLAS splits a sum among threads can change its last bits.
             acceptance = Acceptance(run, recipe, data.scoring)
-            refined = self._operators(acceptance, recipe)
-            refined = self._activations(acceptance, refined, data.calibration)
+            refined = recipe
+            if recipe.scheme.default.is_integer:
+                refined = self._operators(acceptance, refined)
+                refined = self._activations(acceptance, refined, data.calibration)
             refined = self._weights(acceptance, refined, data.calibration)
             refined = acceptance.step("all", Noise.both, recipe, refined)
         _report(run, acceptance, recipe, refined)
         pinned, samples = refined.pins.values(), data.calibration
         refined = with_calibrated_weights(run.memo, refined, samples, pinned)
         return {"recipe": replace(refined, refined=True)}
+
+    def _gates_cost_time(self, recipe: Recipe) -> bool:
+        """Whether a search for speed follows, whose float islands are faster than gates."""
+        searched = self.borrowed["solver._target_"].endswith(".Sensitivity")
+        gated = any(op.code in ("HARD_SWISH", "LOGISTIC", "MUL") for op in recipe.model.operators)
+        return searched and gated and recipe.scheme.target.for_speed
 
     @property
     def _noise(self) -> Noise:
@@ -78,7 +90,8 @@ class Refine(RefineConfig, Stage):
         return recipe
 
     def _equalized(self, acceptance: Acceptance, recipe: Recipe, samples: Samples) -> Recipe:
-        even = with_even_channels(acceptance.run, samples, recipe, gates=self.gates)
+        gates = recipe.scheme.gates if self.gates is None else self.gates
+        even = with_even_channels(acceptance.run, samples, recipe, gates=gates)
         if recipe.scheme.default.granularity is Granularity.channel:
             return acceptance.step("equalize", self._noise, recipe, even, costly=True)
 

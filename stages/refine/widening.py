@@ -1,4 +1,4 @@
-"""Runs a few elementwise operators in 16 bits, where 8 bits lose most for the least work.
+"""Runs a few elementwise operators in 16 bits or in float, where 8 bits lose most.
 
 After the last weights: at 8 bits a probability under 1/512 becomes 0, which is most of the error on
 confident samples, and a CONCATENATION forces the coarsest grid on all its parts.
@@ -77,11 +77,11 @@ def _beyond_16_bits(recipe: Recipe, square: Operator, reduction: Operator) -> bo
 
 
 def _widened(recipe: Recipe, operators: list[Operator], *, floats: bool) -> Recipe:
-    """Give the operators 16 bits if they are small. `floats` admits those with no such kernel."""
+    """Widen the operators if they are small. `floats` admits those with no 16-bit kernel."""
     scheme, graph = recipe.scheme, recipe.model.main
-    if 16 not in scheme.levels or scheme.default.activations.bits > 8:
+    if (wide := scheme.wide) is None or scheme.default.activations.bits > 8:
         return recipe
-    wide = scheme.levels[16]
+    floats |= wide == FLOAT
     added = {op.layer: wide for op in operators if floats or recipe.resolve(op, wide) != FLOAT}
     layers = {**recipe.widened, **added}
     elements = sum(t.size for t, op in graph.producer.items() if op.layer in layers)

@@ -2,20 +2,27 @@
 
 from dataclasses import dataclass
 
-from pipeline.config import StageConfig
+from pipeline.config import Algorithm, StageConfig
 from pipeline.graph import Model
 from pipeline.rewrite.base import rewritten
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
+from stages.rewrite.cleanup import CLEANUP
 
 
 @dataclass
 class Rewrites(StageConfig, Stage):
-    """Runs the target's rewrites before calibration, so that their new tensors get ranges."""
+    """Cleans the graph and runs the target's rewrites, whose new tensors then get ranges."""
 
     needs = ("model", "target")
     makes = ("model",)
+    borrows = ("quantize.algorithm", "quantize.guards", "quantize.allow_float")
 
     def run(self, run: Run, model: Model, target: Target) -> Artifacts:
-        return {"model": rewritten(model, *target.rewrites)}
+        algorithm, guards, allow_float = self.borrowed.values()
+        if algorithm != Algorithm.QuantizeWithMinMax.name:  # The others take a file as it stands.
+            return {"model": model}
+        # Without the guards, the result is to be ONE's, which quantizes the graph as it is.
+        cleanup, for_speed = CLEANUP * guards, target.speed_rewrites * (guards and allow_float)
+        return {"model": rewritten(model, *cleanup, *target.rewrites, *for_speed)}

@@ -151,6 +151,8 @@ def goal_of(config: SolverConfig) -> Goal | None:
         share = key in ("qerror_ratio", "max_wide_share", "max_top1_drop")
         if not np.isfinite(value) or (key != "min_sqnr_db" and value < 0) or (share and value > 1):
             raise UserError(f"solver.{key} is {value}. Give {'0 to 1' if share else '0 or more'}.")
+    if config.min_speedup == 0:
+        raise UserError("solver.min_speedup is 0. Give more than 0, or null.")
     keys = [key for key in given if key in ERROR_KEYS]
     if len(keys) > 1:
         raise UserError(f"solver.{keys[0]} and solver.{keys[1]} are both set. Set one to null.")

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from pipeline.formats.flatbuffer.writer import write_model
-from pipeline.formats.one.layer_config import layer_config
-from pipeline.graph import Mode, Model
+from pipeline.graph import Model
 from pipeline.plan.recipe import Layers
+from pipeline.plan.scheme import Scheme
 from pipeline.run.context import Run, log
 from pipeline.util.files import replacing
 from pipeline.util.progress import bar
@@ -32,8 +32,8 @@ class Hook:
 class DumpingHook(Hook):
     """Writes circle-mpqsolver's files under solver/, and the steps into result.json."""
 
-    def __init__(self, run: Run, default: Mode, model_path: str, *, models: bool) -> None:
-        self.run, self.default, self.model_path, self.models = run, default, model_path, models
+    def __init__(self, run: Run, scheme: Scheme, model_path: str, *, models: bool) -> None:
+        self.run, self.scheme, self.model_path, self.models = run, scheme, model_path, models
         self.step = 0
         self.lines: list[str] = []
 
@@ -43,7 +43,7 @@ class DumpingHook(Hook):
             self.run.write("solver/errors.mpq.txt", "".join(self.lines))
 
     def layers(self, name: str, layers: Layers) -> None:
-        text = layer_config(self.default, layers, self.model_path)
+        text = self.scheme.layer_config(layers, self.model_path)
         self.run.write(f"solver/{name}.mpq.json", text)
 
     def begin_solver(self, narrow_error: float, wide_error: float) -> None:

@@ -46,7 +46,8 @@ class LimitSearch:
 
     def most_exact(self) -> Layers:
         """Return the scored choice with the least error within the budget."""
-        affordable = (layers for layers in self.tried if not self.search.over_budget(layers))
+        affordable = [layers for layers in self.tried if not self.search.over_budget(layers)]
+        self.search.require_room((affordable or self.tried)[0])
         return min(affordable, key=lambda layers: self.search.calibration.score(layers).mae)
 
     def loosest_passing(self) -> Layers | None:
@@ -75,7 +76,7 @@ class LimitSearch:
         if search.data.validation:
             trials = min(trials, int(TUNING.held_back_work // work))
             looks = TUNING.max_looks if trials >= TUNING.min_trials else 0
-        best, least = self.cheapest(high), value_of(program.cost, limits.coarsest)
+        best, least = self.cheapest(high), value_of(program.cost, self.cheapest(0))
         reach = TUNING.cheaper_steps
         steps = range(max(high - reach, 1), high)[:: 1 if trials > reach else -1]
         for variant, step in islice(product(range(TUNING.max_trials), steps), 2 * trials):

@@ -7,7 +7,6 @@ import numpy as np
 from pipeline.config.tuning import TUNING
 from pipeline.graph import Array, Mode
 from pipeline.run.cache import Arrays
-from stages.solve.costs import Costs
 from stages.solve.goal import MinSqnr
 from stages.solve.linear import Linear, combined, value_of
 from stages.solve.noise_terms import NoiseTerm
@@ -18,12 +17,10 @@ from stages.solve.search import Search
 class NoiseLimits:
     """Solves the program step by step. No step depends on the goal, so a sweep shares them."""
 
-    def __init__(
-        self, search: Search, modes: Sequence[Mode], terms: Sequence[NoiseTerm], costs: Costs
-    ) -> None:
-        self.search, self.program = search, Program(search, modes, terms, costs)
+    def __init__(self, search: Search, modes: Sequence[Mode], terms: Sequence[NoiseTerm]) -> None:
+        self.search, self.program = search, Program(search, modes, terms)
         self.every_part = isinstance(search.goal, MinSqnr)
-        self.key = repr(modes), self.every_part, vars(search.budget), repr(costs)
+        self.key = repr(modes), self.every_part, vars(search.budget), repr(search.costs)
         self.coarsest, self.finest = map(self.program.extreme, (min, max))
         self.rows = self._noise_rows()
         self.budget_rows = {key: self.program.budget_rows(key) for key in search.budget.limits}
@@ -57,8 +54,10 @@ class NoiseLimits:
         """The program only estimates sizes. Where the model comes out larger, ask for less."""
         search, program = self.search, self.program
         limits = search.budget.limits
-        if step == 0 or (step == TUNING.last_step and not limits):
-            return self.coarsest if step == 0 else self.finest
+        if step == 0 and not search.recipe.scheme.target.for_speed:
+            return self.coarsest  # Fewer bits are then never dearer.
+        if step == TUNING.last_step and not limits:
+            return self.finest
         rows, room = self.budget_rows, dict(limits)
         if "max_bytes" in limits:
             least = search.spent(program.layers(self.coarsest))["max_bytes"]

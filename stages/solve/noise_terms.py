@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import compress
 
@@ -13,9 +13,9 @@ from pipeline.analysis.proxy_outputs import behind_proxies, with_proxy_outputs
 from pipeline.config.tuning import TUNING
 from pipeline.engine.probe import Change, Probe
 from pipeline.formats.samples import Samples
-from pipeline.graph import FLOAT, Array, DType, Grid, Mode, Operator, Tensor
+from pipeline.graph import FLOAT, Array, DType, Grid, Mode, Operator, Tensor, constant
 from pipeline.graph.arithmetic import activation_grid, round_onto
-from pipeline.graph.tensor import stored
+from pipeline.graph.mode import Compute
 from pipeline.plan.fill import working_type
 from pipeline.plan.groups import groups_of
 from pipeline.plan.plan import Plan
@@ -75,7 +75,8 @@ def _plain_8_bits(recipe: Recipe) -> Mode:
 
 def _entry_terms(search: Search, modes: Sequence[Mode]) -> list[NoiseTerm]:
     recipe = search.recipe_for([_plain_8_bits(search.recipe), *modes])
-    trials = [*_activation_trials(recipe), *_constant_trials(recipe, modes)]
+    integers = any(mode.is_integer for mode in modes)
+    trials = [*(_activation_trials(recipe) if integers else ()), *_constant_trials(search, modes)]
     noises = _noises(search, [trial.change for trial in trials], search.calibration.scorer.samples)
     return [
         NoiseTerm(layers, _spelled(where), noise * share, bool(trial.change.inputs))
@@ -120,49 +121,65 @@ def _activation_trials(recipe: Recipe) -> list[_Trial]:
             grid = activation_grid(span, grid.dtype, relative=not scheme.one_compatible)
         # Where 16 bits clip at the same ends, only the rounding can be saved.
         grid = grid if not scheme.one_compatible else Grid.of(DType.int32, grid.scale)
-        operators = [op for op in (*makers, *readers) if recipe.resolve(op, narrow) != FLOAT]
+        operators = [op for op in (*makers, *readers) if recipe.resolve(op, narrow).is_integer]
         if operators and grid.dtype is not DType.int16 and stuck.isdisjoint(group.tensors):
             trials.append(_Trial(Change(dict.fromkeys(group.tensors, grid)), operators, shares))
     return trials
 
 
-def _constant_trials(recipe: Recipe, modes: Sequence[Mode]) -> list[_Trial]:
-    """One trial for each way in which the modes store an operator's constants."""
-    plan_in, trials = cache(recipe.uniform_plan), []
-    candidates = list(dict.fromkeys([_plain_8_bits(recipe), *modes]))
+def _constant_trials(search: Search, modes: Sequence[Mode]) -> list[_Trial]:
+    """One trial for each way in which the modes store an operator's constants.
+
+    That of a dynamic-range mode includes the rounding of the operator's input.
+    """
+    recipe, trials = search.recipe, []
+    plan_in, candidates = cache(recipe.uniform_plan), dict.fromkeys([_plain_8_bits(recipe), *modes])
     for op in recipe.model.main.operators:
-        ways: dict[tuple[DType, object], dict[Mode, Mode]] = defaultdict(dict)
+        ways: dict[tuple[object, ...], dict[Mode, Mode]] = defaultdict(dict)
+        wide = []  # The noise of 16-bit constants is a known share of that of 8-bit ones.
         for wanted in candidates:
-            if (mode := recipe.resolve(op, wanted)) != FLOAT:
-                stores_weights = op.layout or not mode.is_integer
-                dtype = working_type(recipe.scheme, op, mode)
-                ways[mode.encoding if stores_weights else (dtype, None)][wanted] = mode
-        # The noise of 16-bit constants is a known share of that of 8-bit ones.
-        wide = [mode for key in ways if key[0] is DType.int16 for mode in ways[key].values()]
-        for (dtype, _), users in ways.items():
-            if dtype is not DType.int16 and (
-                inputs := _rounded_constants(plan_in(next(iter(users))), op)
+            if (mode := recipe.resolve(op, wanted)) == FLOAT or not is_worthwhile(
+                search, op, wanted
             ):
+                continue
+            stores_weights = op.layout or not mode.is_integer
+            dtype = mode.weights if stores_weights else working_type(recipe.scheme, op, mode)
+            if dtype.bits == 16:
+                wide.append(mode)
+            else:
+                form = mode.granularity if stores_weights else None
+                ways[dtype, form, mode.compute is Compute.dynamic][wanted] = mode
+        for number, users in enumerate(ways.values()):
+            if inputs := _rounded_constants(plan_in(next(iter(users))), op):
                 shares = [([*users.values()], 1.0)]
-                shares += [([*users.values(), *wide], _WIDE_NOISE)] if wide else []
+                if wide and not number:
+                    shares.append(([*users.values(), *wide], _WIDE_NOISE))
                 trials.append(_Trial(Change(inputs={op: inputs}), [op], shares))
     return trials
 
 
 def _rounded_constants(plan: Plan, op: Operator) -> dict[int, Tensor]:
-    placed = plan.weights[op].placed_in(op) if op in plan.weights else op
-    inputs = {i: t for i, t in enumerate(placed.inputs) if t and t is not op.input(i)}
+    """An operator's constants as a plan rounds them: as floats, unless its kernel is dynamic."""
+    rounded = dict(plan.matrices.get(op, {}))
+    if op.layout and (planned := plan.weights.get(op)):
+        rounded[op.layout.weights] = planned.weights
+        rounded |= {} if planned.bias is None else {op.layout.bias: constant("", planned.bias)}
+    if plan.modes[op].compute is Compute.dynamic:
+        return rounded
+    inputs = {index: constant("", tensor.values) for index, tensor in rounded.items()}
     for index, value in enumerate(plan.uses[op]):
         if value and value.grid and value.real is not None:
-            integers = round_onto(value.real, value.grid)
-            if not np.allclose(value.grid.real(integers), value.real, rtol=1e-4, atol=0):
-                inputs[index] = stored(value.tensor, integers, value.grid)
+            values = value.grid.real(round_onto(value.real, value.grid))
+            if not np.allclose(values, value.real, rtol=1e-4, atol=0):
+                inputs[index] = constant("", values)
     return inputs
 
 
 def _noises(search: Search, changes: list[Change], samples: Samples) -> Array:
     """Measure each change at the proxy outputs, scaled to add up to the narrow model's noise."""
-    model, last = search.recipe.model, behind_proxies(search.recipe.model.main)
+    # The file format tells the simulation what integer weights under float activations mean.
+    model = replace(search.recipe.model, format=search.recipe.scheme.target.format)
+    last = behind_proxies(model.main)
     direct = np.array([not last.isdisjoint(change.rounding) for change in changes], bool)
     noises = np.zeros((len(changes), len(search.calibration.scorer.parts)))
     for chosen, probed in ((~direct, with_proxy_outputs(model)), (direct, model)):
@@ -181,3 +198,13 @@ def _probed(probe: Probe, changes: list[Change], samples: Samples) -> Array:
     count = probe.affordable(joined, TUNING.noise_work, TUNING.min_noise_samples)
     probe.load(samples.spread(count))
     return np.repeat(probe.noises(joined, "sensitivity") / sizes[:, None], sizes, axis=0)
+
+
+def is_worthwhile(search: Search, op: Operator, wanted: Mode) -> bool:
+    """Whether a mode is worth measuring. Dynamic range is not, where float is about as fast."""
+    mode, costs = search.recipe.resolve(op, wanted), search.costs
+    if wanted.compute is not Compute.dynamic or "weights8" not in search.levels:
+        return True
+    if wanted == search.recipe.scheme.default or mode.weights.bits < 8:
+        return True
+    return costs.operator(op, mode) < TUNING.dynamic_share * costs.operator(op, FLOAT)

@@ -6,31 +6,33 @@ that share a weight share their variables. Cost, noise and budgets are all linea
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import product
 
 import numpy as np
 
 from pipeline.analysis.liveness import Liveness
+from pipeline.config.tuning import TUNING
 from pipeline.graph import Array, Mode, Operator, Tensor
+from pipeline.plan.costs import stored_size
 from pipeline.plan.fill import touches_float
 from pipeline.plan.recipe import Layers
-from stages.solve.costs import Costs, stored_size
 from stages.solve.linear import ONE, Linear, System, combined, minus, value_of
-from stages.solve.noise_terms import NoiseTerm
+from stages.solve.noise_terms import NoiseTerm, is_worthwhile
 from stages.solve.search import Search
 
 # The bytes that a conversion adds to the file beside its name: a tensor and an operator.
 _CONVERSION_BYTES = 160
+_WIDTHS = 8, 16, 32
 
 
 class Program:
     """The variables of a search, and its cost, noise and budgets as expressions over them."""
 
-    def __init__(
-        self, search: Search, modes: Sequence[Mode], terms: Sequence[NoiseTerm], costs: Costs
-    ) -> None:
+    def __init__(self, search: Search, modes: Sequence[Mode], terms: Sequence[NoiseTerm]) -> None:
         self.search, self.system, self.resolve = search, System(), cache(search.recipe.resolve)
+        self.costs = costs = search.costs.within(search.recipe.model)
         self.solve, self.has_bits = self.system.minimize, cache(self._has_bits)
         self.operators = [op for op in search.recipe.model.operators if touches_float(op)]
         self.by_layer: dict[str, list[Operator]] = defaultdict(list)
@@ -48,8 +50,10 @@ class Program:
                 self.options |= dict.fromkeys(group, options)
         self.conversions = self._conversions()
         running = [(1.0, self.amount(op, partial(costs.operator, op))) for op in self.operators]
-        converting = [(costs.conversion(tensor), x) for tensor, x in self.conversions.items()]
-        self.cost = combined([*running, *converting])
+        converting = [(costs.conversion(*key), x) for key, x in self.conversions.items()]
+        self.work = combined([*running, *converting, *self._table_savings()])
+        """What the operators and conversions cost, which on LiteRT is their time."""
+        self.cost = combined([(1, self.work), *self._size_cost()])
         present = [(term.noise, self._present(term)) for term in terms]
         parts = range(len(search.calibration.scorer.parts))
         self.noises = [combined((noise[part], x) for noise, x in present) for part in parts]
@@ -58,9 +62,15 @@ class Program:
         """Of the modes that give the same kernels, keep the one most like the default."""
         operators = [op for layer in layers for op in self.by_layer[layer]]
         default, distinct = self.search.recipe.scheme.default, {}
-        for mode in sorted(modes, key=lambda mode: -math.dist(mode.bits, default.bits)):
+
+        def likeness(mode: Mode) -> tuple[bool, bool, float]:
+            exact = any(self.resolve(op, mode) == mode for op in operators)
+            return mode == default, exact, -math.dist(mode.bits, default.bits)
+
+        for mode in sorted(modes, key=likeness):
             resolved = [(op, self.resolve(op, mode)) for op in operators]
-            distinct[tuple(x if op.has_weights else x.activations for op, x in resolved)] = mode
+            if len(modes) == 1 or all(is_worthwhile(self.search, op, mode) for op in operators):
+                distinct[tuple(x if op.has_weights else x.activations for op, x in resolved)] = mode
         first, *others = (mode for mode in modes if mode in distinct.values())
         chosen = {mode: self.system.choice() for mode in others}
         rest = combined([(1, ONE), *((-1, x) for x in chosen.values())])
@@ -80,19 +90,56 @@ class Program:
             self.amount(op, lambda m: str(m) in term.modes) for op in operators
         )
 
-    def _conversions(self) -> dict[Tensor, Linear]:
-        """By tensor, whether some reader has activations of another width than its producer."""
-        return {
-            tensor: self.system.largest(
-                minus(self.has_bits(one, bits), self.has_bits(other, bits))
-                for reader in graph.consumers[tensor]
-                for one, other in ((producer, reader), (reader, producer))
-                for bits in (16, 32)
-            )
-            for graph in self.search.recipe.model.graphs
-            for tensor, producer in graph.producer.items()
-            if tensor.is_float
-        }
+    def _conversions(self) -> dict[tuple[Tensor, int], Linear]:
+        """By tensor and width, whether a reader needs that width and the producer gives another.
+
+        Widths that cost the same share one expression, under the first of them.
+        """
+        model, scheme = self.search.recipe.model, self.search.recipe.scheme
+        ends = *model.main.inputs, *model.main.outputs
+        types = zip(ends, (*scheme.input_types, *scheme.output_types), strict=True)
+        # Counted work leaves out the model's inputs and outputs.
+        fixed = dict(types) if self.costs.is_time else {}
+        options: dict[tuple[Tensor, int], list[Linear]] = defaultdict(list)
+        for graph in model.graphs:
+            for tensor in graph.activations:
+                producer, io_type = graph.producer.get(tensor), fixed.get(tensor)
+                if not tensor.is_float or not (producer or io_type):
+                    continue
+                first = {self.costs.conversion(tensor, bits): bits for bits in reversed(_WIDTHS)}
+                for reader, bits in product((*graph.consumers[tensor], None), _WIDTHS):
+                    outside = ONE if io_type and io_type.bits == bits else {}
+                    needs = self.has_bits(reader, bits) if reader else outside
+                    gives = self.has_bits(producer, bits) if producer else outside
+                    options[tensor, first[self.costs.conversion(tensor, bits)]].append(
+                        minus(needs, gives)
+                    )
+        return {key: self.system.largest(each) for key, each in options.items()}
+
+    def _table_savings(self) -> Iterator[tuple[float, Linear]]:
+        """Take a saving off for each float operator whose neighbours all have 8 bits."""
+        for graph in self.search.recipe.model.graphs:
+            for op in filter(touches_float, graph.operators):
+                if self.has_bits(op, 32) == ONE and (saving := self.costs.table_saving(op)):
+                    x, y = max(op.operands, key=lambda t: not t.is_constant), op.outputs[0]
+                    if x in graph.producer and graph.sole_consumer(x) and y not in graph.outputs:
+                        around = graph.producer[x], *graph.consumers[y]
+                        wide = self.system.largest(minus(ONE, self.has_bits(o, 8)) for o in around)
+                        yield saving, minus(wide, ONE)
+
+    def _stored_bytes(self) -> Linear:
+        weights = self.search.recipe.weights
+        users = {weights.get(op, op): op for op in self.operators}.values()  # One for each buffer.
+        return combined((1, self.amount(op, partial(stored_size, op))) for op in users)
+
+    def _size_cost(self) -> list[tuple[float, Linear]]:
+        """Put a price on the weights' bytes, since float arithmetic is as fast on any of them."""
+        scheme, size = self.search.recipe.scheme, self._stored_bytes()
+        if not scheme.target.for_speed:
+            return []
+        price = TUNING.int4_size_price if scheme.default.weights.bits == 4 else TUNING.size_price
+        work, stored = (value_of(x, self.variables({})) for x in (self.work, size))
+        return [(price * work / max(stored, 1), size)]
 
     def budget_rows(self, key: str) -> list[Linear]:
         """What a choice takes of a budget is the largest of these; for bytes, plus a constant."""
@@ -101,18 +148,20 @@ class Program:
             narrow = ((-op.macs / total, self.has_bits(op, 8)) for op in self.operators)
             return [combined([(sum(op.macs for op in self.operators) / total, ONE), *narrow])]
         if key == "max_bytes":
-            weights = self.search.recipe.weights
-            users = {weights.get(op, op): op for op in self.operators}.values()  # One for a buffer.
-            stored = [(1, self.amount(op, partial(stored_size, op))) for op in users]
-            added = [(_CONVERSION_BYTES + len(t.name), x) for t, x in self.conversions.items()]
-            return [combined([*stored, *added])]
+            added = [(_CONVERSION_BYTES + len(t.name), x) for (t, _), x in self.conversions.items()]
+            return [combined([(1, self._stored_bytes()), *added])]
+        if key == "min_speedup":
+            return [combined([(1 / self.search.float_cost, self.work)])]
         graph = self.search.recipe.model.main
         live, rows = Liveness(graph), []
         alive = {t: self._bytes(t, next(iter(graph.consumers[t]), None)) for t in graph.inputs}
         for step, op in enumerate(graph.operators):
             alive |= {tensor: self._bytes(tensor, op) for tensor in op.outputs}
             # A converted input is alive in both forms.
-            copies = [(t.size, self.conversions[t]) for t in op.operands if t in self.conversions]
+            keys = ((t, bits) for t in op.operands for bits in _WIDTHS)
+            copies = [
+                (key[0].size, self.conversions[key]) for key in keys if key in self.conversions
+            ]
             rows.append(combined([*((1, size) for size in alive.values()), *copies]))
             alive = {t: size for t, size in alive.items() if live.alive(t, step + 1)}
         return rows
@@ -124,9 +173,14 @@ class Program:
 
     def extreme(self, pick: Callable[..., Mode]) -> Array:
         """The variables that give each layer its mode with the fewest bits (`min`) or the most."""
-        variables = np.zeros(len(self.system.binary))
-        for options in self.options.values():
-            if 0 not in (chosen := options[pick(options, key=lambda mode: mode.bits)]):
+        options = self.options.items()
+        return self.variables({name: pick(modes, key=lambda m: m.bits) for name, modes in options})
+
+    def variables(self, layers: Layers) -> Array:
+        """The variables of a choice. A layer that cannot have its mode gets its first one."""
+        variables, default = np.zeros(len(self.system.binary)), self.search.recipe.scheme.default
+        for layer, options in self.options.items():
+            if 0 not in (chosen := options.get(layers.get(layer, default), ONE)):
                 variables[list(chosen)] = 1
         return self.system.completed(variables)
 

@@ -14,9 +14,11 @@ from pipeline.errors import UserError
 from pipeline.formats.samples import Data, Samples
 from pipeline.graph import FLOAT, Mode, Model
 from pipeline.plan.budget import Budget
+from pipeline.plan.costs import Costs
 from pipeline.plan.fill import touches_float
 from pipeline.plan.recipe import Layers, Recipe
 from pipeline.plan.solution import Solution
+from pipeline.rewrite.normalize import normalize
 from pipeline.rounding.recipes import with_calibrated_weights
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
@@ -73,6 +75,8 @@ class Search:
     metric: Metric | None
     hooks: Sequence[Hook]
     floor: float | None
+    costs: Costs
+    source: Model
 
     def __post_init__(self) -> None:
         scheme = self.recipe.scheme
@@ -82,9 +86,13 @@ class Search:
             raise UserError("solver.levels allows only float, and quantize.allow_float is false.")
         self.finest = max(self.levels.values(), key=lambda mode: mode.bits)
         self.smallest = min(self.levels.values(), key=lambda mode: mode.bits[::-1])
-        preferred = 4 if scheme.default.level == 4 else 8, 8, 16, 32, *self.levels
+        preferred = 4 if scheme.default.level == 4 else 8, 8, 16, *self.levels
         self.narrow = next(self.levels[level] for level in preferred if level in self.levels)
-        self.wide = self.levels.get(16, self.finest)
+        wider = 16, "weights8", "dynamic8", "weights16"
+        self.wide = next((self.levels[n] for n in wider if n in self.levels), self.finest)
+        # XNNPACK runs a result faster than its simulation, unless that has 16-bit operators.
+        self.on_runtime = scheme.target.for_speed and 16 not in self.levels
+        self._load = scheme.target.runtime.load if self.on_runtime else Session.simulating
         self.began = self.by_sensitivity = False
         self.sensitivity: dict[str, dict[str, float]] = {}
         self.record: dict[str, Any] = self.run.record.setdefault("solver", {})
@@ -115,7 +123,7 @@ class Search:
     def _allowed(self, mode: Mode) -> set[str]:
         """List the free layers that may have a mode, which must not make one float unasked."""
         recipe, layers = self.recipe, set(self.free)
-        if 32 in self.levels:
+        if not all(level.is_integer for level in self.levels.values()):
             return layers
         return layers - {
             op.layer
@@ -155,27 +163,27 @@ class Search:
 
     @cached_property
     def calibration(self) -> Evaluator:
-        """Simulates choices on the calibration samples, which guide the search."""
+        """Scores choices on the calibration samples, which guide the search."""
         samples = self.data.calibration or self.data.validation
         if samples is None:
             raise UserError(
                 "A solver needs samples to measure the error. Set data.path, or use solver=none "
                 "to quantize from the model's recorded ranges alone."
             )
-        return Evaluator(self, "search", samples, Session.simulating)
+        return Evaluator(self, "search", samples, self._load)
 
     @cached_property
     def held_back(self) -> Evaluator:
-        """Simulates choices on the held-back samples."""
+        """Scores choices on the held-back samples."""
         if self.data.validation is None:
             return self.calibration
-        return Evaluator(self, "held back", self.data.validation, Session.simulating)
+        return Evaluator(self, "held back", self.data.validation, self._load)
 
     @cached_property
     def deployed(self) -> Evaluator:
         """Runs choices on the target's runtime, with the held-back samples."""
         runtime = self.recipe.scheme.target.runtime
-        if runtime.is_simulated:
+        if runtime.is_simulated or self.on_runtime:
             return self.held_back
         return Evaluator(self, "runtime", self.held_back.scorer.samples, runtime.load)
 
@@ -186,7 +194,21 @@ class Search:
 
     def spent(self, layers: Layers) -> dict[str, float]:
         budget = self.budget
-        return self._measure(layers, budget.spent, "spent", *budget.limits) if budget else {}
+
+        def measure(model: Model) -> dict[str, float]:
+            timed = budget.min_speedup is not None
+            return budget.spent(model, self.cost(model) / self.float_cost if timed else 0)
+
+        parts = "spent", *budget.limits, repr(self.costs)
+        return self._measure(layers, measure, *parts) if budget else {}
+
+    def cost(self, model: Model) -> float:
+        return self.costs.total(model, self.recipe.scheme.target)
+
+    @cached_property
+    def float_cost(self) -> float:
+        """The cost of the source, which no rewrite has made faster."""
+        return max(self.cost(normalize(self.source)), 1e-9)
 
     def over_budget(self, layers: Layers) -> list[str]:
         return self.budget.broken(self.spent(layers))
@@ -195,7 +217,7 @@ class Search:
         if broken := self.over_budget(narrowest):
             raise UserError(
                 f"The budget cannot be met. The narrowest model takes {' and '.join(broken)}. "
-                "Raise the budget to that."
+                "Set the budget to that."
             )
 
     def begin(self) -> None:
@@ -220,7 +242,12 @@ class Search:
 
     def figures(self, layers: Layers) -> dict[str, float]:
         """A choice's error in the search, and its cost."""
-        cost = self._measure(layers, lambda model: vars(cost_of(model)), "cost")
+
+        def measure(model: Model) -> dict[str, float]:
+            time = {"predicted_ms": self.cost(model) / 1e3} if self.costs.is_time else {}
+            return vars(cost_of(model)) | time
+
+        cost = self._measure(layers, measure, "cost", repr(self.costs))
         score = self.calibration.score(layers)
         return {"mae": score.mae, "worst_output_sqnr_db": score.worst_sqnr_db, **cost}
 

@@ -3,6 +3,7 @@
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -14,6 +15,8 @@ from pipeline.errors import UserError
 from pipeline.formats.samples import Data
 from pipeline.graph import Array, Model
 from pipeline.plan.budget import Budget
+from pipeline.plan.cost_table import costs_for, read_rows
+from pipeline.plan.costs import Costs
 from pipeline.plan.recipe import Layers, Recipe
 from pipeline.plan.scheme import allowed_levels
 from pipeline.plan.solution import ErrorLimit
@@ -49,7 +52,7 @@ class Solver(SolverConfig, Stage):
 
     takes_sides: ClassVar[bool] = False
     checks = ("target",)
-    needs = ("model", "recipe", "data")
+    needs = ("source", "model", "recipe", "data")
     makes = ("solution",)
     borrows = ("model.path", "dump.intermediate_models", "dump.min_sqnr_db")
     unkeyed = ("visq_file", "cost_table", *borrows)
@@ -63,13 +66,27 @@ class Solver(SolverConfig, Stage):
 
     def hooks(self, run: Run, recipe: Recipe, closing: ExitStack) -> list[Hook]:
         path, models = self.borrowed["model.path"], self.borrowed["dump.intermediate_models"]
-        dumping = DumpingHook(run, recipe.scheme.default, path, models=models)
+        dumping = DumpingHook(run, recipe.scheme, path, models=models)
         return [dumping, ProgressHook(closing)]
 
     def check(self, target: Target) -> None:
         goal_of(self)
         allowed_levels(self.levels, target)
         self.task_metric()
+        if self.cost_table:
+            read_rows(Path(self.cost_table).expanduser())
+
+    def costs(self, run: Run, recipe: Recipe) -> Costs:
+        path = Path(self.cost_table).expanduser() if self.cost_table else None
+        costs = costs_for(path, recipe.model, recipe.scheme.target)
+        if path:
+            run.reads("solver.cost_table", path)
+        elif self.min_speedup and not costs.is_time:
+            raise UserError(
+                "solver.min_speedup needs times. They are known for target=litert where float "
+                "operators are allowed; otherwise give yours in solver.cost_table."
+            )
+        return costs
 
     def task_metric(self) -> Metric | None:
         try:
@@ -77,10 +94,13 @@ class Solver(SolverConfig, Stage):
         except (ImportError, ValueError) as error:
             raise UserError(f"solver.metric: {error}") from error
 
-    def run(self, run: Run, model: Model, recipe: Recipe, data: Data) -> Artifacts:
+    def run(self, run: Run, source: Model, model: Model, recipe: Recipe, data: Data) -> Artifacts:
         if (self.side is not Side.auto or self.visq_file) and not self.takes_sides:
             run.note("solver.side and solver.visq_file have an effect only under solver=bisection.")
-        budget = Budget(self.max_wide_share, self.max_bytes, self.max_activation_bytes)
+        budget = Budget(
+            self.max_wide_share, self.max_bytes, self.max_activation_bytes, self.min_speedup
+        )
+        costs = self.costs(run, recipe)
         goal = goal_of(self) or (None if budget else self.default_goal())
         if recipe.widened and budget and budget.broken(budget.spent(recipe.build({}))):
             # The user's budget comes before refinement's wide operators.
@@ -92,6 +112,8 @@ class Solver(SolverConfig, Stage):
                 recipe,
                 data,
                 floor=self.borrowed["dump.min_sqnr_db"],
+                costs=costs,
+                source=source,
                 goal=goal,
                 budget=budget,
                 metric=self.task_metric(),
@@ -104,6 +126,8 @@ class Solver(SolverConfig, Stage):
                 hook.end_solver(recipe.layers(layers), error)
         if not math.isnan(error):
             search.record["calibration_mae"] = error
+        if self.min_speedup:  # The other budgets are confirmed on the written file.
+            search.require_room(layers)
         return {"solution": replace(search.solution(layers), limit=self.limit(search, layers))}
 
     def limit(self, search: Search, layers: Layers) -> ErrorLimit | None:

@@ -17,7 +17,7 @@ def sqnr(expected, actual):
 
 
 def are_integer(graph):
-    return [op.outputs[0].is_quantized for op in graph.operators if op.macs]
+    return [op.outputs[0].is_quantized for op in graph.operators if op.layout]
 
 
 def call(n, code, inputs, like, **graphs):

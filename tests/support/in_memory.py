@@ -21,10 +21,10 @@ def samples_of(arrays):
     return Samples(lambda i: [np.asarray(values[i]) for values in arrays], range(len(arrays[0])))
 
 
-def recipe_of(model, samples, target, **keys):
-    """`keys` are those of the `quantize` group."""
+def recipe_of(model, samples, target, levels=None, **keys):
+    """`keys` are those of the `quantize` group, and `levels` is `solver.levels`."""
     ranges = ranges_from(extremes(without_empty_rows(model), samples))
-    scheme = Scheme.of(QuantizeConfig(**keys), model, target)
+    scheme = Scheme.of(QuantizeConfig(**keys), model, target, levels)
     return Recipe(model, scheme, ranges, Propagation.full)
 
 

@@ -73,6 +73,17 @@ class Net(Builder):
         fields = {"strideH": stride, "strideW": stride}
         return self.add("TRANSPOSE_CONV", inputs, shape, "TransposeConvOptions", name, **fields)
 
+    def recurrent(self, x, width):
+        """A fused LSTM over [batch, step, depth]."""
+        weights = [
+            self.const(self.normal(width, n, std=n**-0.5)) for n in [x.shape[2]] * 4 + [width] * 4
+        ]
+        biases = [self.const(self.normal(width, std=0.1)) for _ in range(4)]
+        states = [Tensor(n, x.dtype, (x.shape[0], width), extra={"isVariable": True}) for n in "hc"]
+        inputs = x, *weights, *[None] * 3, *biases, None, None, *states, *[None] * 4
+        kind = "UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, (*x.shape[:2], width)
+        return self.add(*kind, "UnidirectionalSequenceLSTMOptions", fusedActivationFunction=4)
+
     def pool(self, x, code="MAX_POOL_2D", k=2, name=None):
         n, h, w, c = x.shape
         fields = dict.fromkeys(("strideH", "strideW", "filterHeight", "filterWidth"), k)

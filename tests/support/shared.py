@@ -34,4 +34,5 @@ def judged(name, path, split="test", limit=None):
     inputs, labels = tool("load").load(name, split)
     original = SHARED / "corpus" / name / "model.tflite"
     labels = None if labels is None or name in tool("judge").NOT_CLASSIFIERS else labels[:limit]
-    return tool("judge").judge(original, path, [values[:limit] for values in inputs], labels)
+    inputs = [values[:limit] for values in inputs]
+    return tool("judge").judge(original, path, inputs, labels, xnnpack=True)

@@ -9,4 +9,4 @@ def final(outcome):
 
 def wide_layers(outcome):
     layers = json.loads(final(outcome).read_text())["layers"] or []
-    return [layer["name"] for layer in layers if layer["dtype"] == "int16"]
+    return [layer["name"] for layer in layers if layer["dtype"] in ("int16", "weights8")]

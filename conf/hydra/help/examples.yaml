@@ -16,12 +16,14 @@ template: |
     python -m pipeline model.path=net.tflite data.path=photos data.scale=1/255
     python -m pipeline model=foo                        # path and data in conf/model/foo.yaml
     python -m pipeline experiment=fast                  # the quickest safe result
+    python -m pipeline quantize.allow_float=false       # integers only, for an NPU's delegate
     python -m pipeline experiment=one                   # the numbers of Samsung ONE's own tools
     python -m pipeline quantize=QuantizeWeights         # weights only; needs no data
 
   == Mix precisions, to an error goal or within a budget ==
     python -m pipeline solver.min_sqnr_db=30
     python -m pipeline solver.max_wide_share=0.2
+    python -m pipeline target=litert solver.min_speedup=1.1
     python -m pipeline solver=bisection solver.qerror_ratio=0.5
 
   == Sweep, to summary.csv and report.html ==
@@ -31,6 +33,7 @@ template: |
   == Inspect and review ==
     python -m pipeline job=operators                    # list the model's operators
     python -m pipeline job=evaluate model=foo job.quantized_path=net_int8.tflite
+    python -m pipeline job=profile target=litert        # time its operators, for solver.cost_table
     python -m pipeline job=diff job.before_path=outputs/old job.after_path=outputs/new
     python -m pipeline job=reproduce job.run_path=outputs/old
     python -m pipeline job=check job.paths=conf         # validate configs without running them
@@ -48,10 +51,11 @@ template: |
     quantize.quant_config        precisions by layer, in ONE's JSON form
     solver.min_sqnr_db           a goal: the least SQNR of any output
     solver.max_error             a goal: the most mean absolute error
-    solver.qerror_ratio          a goal: from 0 (the 16-bit error) to 1 (the 8-bit error)
+    solver.qerror_ratio          a goal: from 0 (the wide error) to 1 (the 8-bit error)
     solver.max_wide_share        a budget: the share of multiply-accumulates over 8 bits
     solver.max_bytes             a budget: the model's size; max_activation_bytes likewise
-    solver.levels                the precisions to choose from, such as [8,16]
+    solver.min_speedup           a budget: how many times as fast as float, by predicted time
+    solver.levels                the modes to choose from, such as [8,16] or [8,dynamic8,weights16]
     dump.min_sqnr_db             the floor under which any run fails, or null
     dump.report                  whether to write report.html
     threads                      the threads of one run; null is every core

@@ -19,6 +19,8 @@ class LayerFile:
     dtype: DType | None = None
     granularity: Granularity | None = None
     layers: Sequence[Any] = ()
+    gates: bool = True
+    """False in the file of a search without gates, to repeat its result. ONE ignores this key."""
 
     @staticmethod
     def read(path: Path) -> "LayerFile":
@@ -30,7 +32,7 @@ class LayerFile:
             ) from error
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path} is not valid JSON: {error}.") from error
-        content = checked_fields(content, _FILE_KEYS, str(path))
+        content = checked_fields(content, (*_FILE_KEYS, "gates"), str(path))
         dtype, granularity = (content.get(key) for key in _FILE_KEYS[:2])
         layers = content.get("layers") or []
         if not isinstance(layers, list):
@@ -39,18 +41,24 @@ class LayerFile:
             DType.parse(dtype, f"{path}: {_FILE_KEYS[0]}") if dtype else None,
             Granularity.parse(granularity, f"{path}: {_FILE_KEYS[1]}") if granularity else None,
             layers,
+            content.get("gates") is not False,
         )
 
 
-def layer_config(default: Mode, layers: Mapping[str, Mode], model_path: str) -> str:
+def layer_config(
+    default: Mode, layers: Mapping[str, Mode], model_path: str, *, gates: bool = True
+) -> str:
     """Return the text of a layer config, laid out as circle-mpqsolver does."""
     entries = [
         {"name": name, "dtype": str(mode.activations), "granularity": str(mode.granularity)}
         | ({"weight_bits": min(mode.weights.bits, 8)} if has_int4(default, mode) else {})
+        if isinstance(mode.level, int)
+        else {"name": name, "dtype": mode.level}
         for name, mode in layers.items()
     ]
-    values = str(default.activations), str(default.granularity), entries or None, model_path
-    content = dict(zip(_FILE_KEYS, values, strict=True))
+    dtype = str(default.activations) if default.is_integer else None
+    values = dtype, str(default.granularity), entries or None, model_path
+    content = dict(zip(_FILE_KEYS, values, strict=True)) | ({} if gates else {"gates": False})
     return json.dumps(content, indent="\t", separators=(",", " : "), sort_keys=True)
 
 

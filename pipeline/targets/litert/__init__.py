@@ -2,15 +2,37 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
+from typing import Self
 
 from pipeline.graph import FLOAT, DType, Format, Granularity, Model, Operator
 from pipeline.graph.match import Matcher, require
 from pipeline.rewrite.base import Changes, each_match, rewritten
 from pipeline.rewrite.bias import add_biases
-from pipeline.targets.litert.kernels import INT8, INT8_W4, INT16, KERNELS
+from pipeline.rewrite.fusion import global_pools_to_means
+from pipeline.targets.litert.kernels import (
+    DELEGATED,
+    DYNAMIC4,
+    DYNAMIC8,
+    INT8,
+    INT8_W4,
+    INT16,
+    KERNELS,
+    WEIGHTS8,
+    WEIGHTS16,
+)
+from pipeline.targets.litert.rewrites import (
+    as_written,
+    fold_columns,
+    pointwise_to_dense,
+    split_transpose_convs,
+)
 from pipeline.targets.litert.runtime import Interpreters
-from pipeline.targets.litert.versions import version_of
+from pipeline.targets.litert.versions import version_of, with_runtime_version
 from pipeline.targets.target import Target
+from pipeline.targets.times import TimeTable
+
+_INTEGER = INT8_W4, INT8, INT16
 
 
 class LiteRT(Target):
@@ -18,19 +40,29 @@ class LiteRT(Target):
 
     name = "litert"
     format = Format.tflite
-    runtimes = "LiteRT 2.3 or later, with or without XNNPACK"
+    runtimes = "LiteRT, with or without XNNPACK"
     kernels = KERNELS
-    levels = {4: INT8_W4, 8: INT8, 16: INT16, 32: FLOAT}
+    levels = {
+        mode.level: mode for mode in (*_INTEGER, DYNAMIC4, DYNAMIC8, WEIGHTS8, WEIGHTS16, FLOAT)
+    }
     granularities = {
         **dict.fromkeys((DType.int8, DType.int16), (Granularity.channel, Granularity.layer)),
         DType.uint8: (Granularity.layer,),
     }
     io_types = DType.float32, DType.int8, DType.uint8, DType.int16
     runtime = Interpreters()
+    speed_rewrites = split_transpose_convs, global_pools_to_means
     # The 16-bit kernels rescale sums of up to 48 bits, by at least 2**-31.
     accumulator_bits = {8: 32, 16: 42}
     most_quantize_steps = 2.0**30  # It counts them in an int32 before it saturates.
     keeps_output_names = True
+    times = TimeTable(Path(__file__).with_name("times.json"), as_written)
+    # From int8 to int16 that is 16 times slower than through float, and old runtimes lack it.
+    mixed_conversions = False
+
+    def without_slow_kernels(self, *, integer: bool) -> Self:
+        fast = super().without_slow_kernels(integer=integer)
+        return fast.with_kernels(DELEGATED) if integer else fast
 
     def export(self, model: Model) -> Model:
         @each_match
@@ -39,7 +71,9 @@ class LiteRT(Target):
             require(version != op.version)
             return {op: [replace(op, version=version)]}
 
-        return rewritten(super().export(model), add_biases, set_versions)
+        faster = (fold_columns, pointwise_to_dense) * self.for_speed
+        rewrites = *faster, add_biases, set_versions, with_runtime_version
+        return rewritten(super().export(model), *rewrites)
 
     def faults(self, op: Operator) -> Iterator[str]:
         if op.layout and (grid := op.weights.grid) and op.weights.dtype is not DType.uint8:

@@ -10,13 +10,14 @@ from typing import Any
 
 from pipeline.graph import DType, Mode, Operator, Options
 from pipeline.graph.mode import Compute, weights_only
+from pipeline.graph.ops import CONVOLUTIONS
 from pipeline.targets.kernel import Kernel, Tie, merged, rows
 from pipeline.targets.litert import limits
 
 INT8, INT16 = Mode(DType.int8, DType.int8), Mode(DType.int16, DType.int8)
 INT8_W4, INT16_W4 = (mode._replace(weights=DType.int4) for mode in (INT8, INT16))
 UINT8 = Mode(DType.uint8, DType.uint8)
-WEIGHTS8, WEIGHTS4 = map(weights_only, (DType.int8, DType.int4))
+WEIGHTS16, WEIGHTS8, WEIGHTS4 = map(weights_only, (DType.float16, DType.int8, DType.int4))
 DYNAMIC8, DYNAMIC4 = (weights_only(t, Compute.dynamic) for t in (DType.int8, DType.int4))
 
 Row = dict[Mode, Kernel]
@@ -45,7 +46,7 @@ def _with_int64_bias(op: Operator) -> Operator:
 
 def _with_asymmetric_input(op: Operator) -> Operator:
     """The built-in dynamic-range kernel then rounds its input as XNNPACK's does."""
-    has_option = op.code == "FULLY_CONNECTED" and op.options
+    has_option = op.code not in CONVOLUTIONS and op.options
     return op.with_options(asymmetricQuantizeInputs=True) if has_option else op
 
 
@@ -122,19 +123,56 @@ _ROWS = {
 }
 _COMPUTING = {code: row for codes, row in _ROWS.items() for code in codes.split()}
 
-_WEIGHTS_ONLY = {
-    **rows(
-        "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED", Kernel(dequantizes=True), WEIGHTS8, WEIGHTS4
+_LSTMS = "LSTM UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_LSTM"
+_RNNS = "RNN UNIDIRECTIONAL_SEQUENCE_RNN"
+_DEQUANTIZED = f"""BATCH_MATMUL CONV_2D CONV_3D CONV_3D_TRANSPOSE DEPTHWISE_CONV_2D FULLY_CONNECTED
+    TRANSPOSE_CONV {_LSTMS} {_RNNS}"""
+# There is no row for 4-bit weights behind DEQUANTIZE, which take an operator off XNNPACK.
+_FLOAT_ACTIVATIONS = merged(
+    rows(_DEQUANTIZED, Kernel(dequantizes=True), WEIGHTS8),
+    rows(
+        f"{_DEQUANTIZED} EMBEDDING_LOOKUP GATHER",
+        Kernel(dequantizes=True, accepts=limits.fits_float16),
+        WEIGHTS16,
     ),
-    **rows("GATHER", Kernel(dequantizes=True, accepts=limits.reads_rows), WEIGHTS8, WEIGHTS4),
-    **rows("EMBEDDING_LOOKUP", Kernel(4, accepts=limits.reads_rows), WEIGHTS8),
-}
-# This kernel starts each row on a whole byte.
-_PACKED_ROWS = rows("EMBEDDING_LOOKUP", Kernel(4, accepts=limits.reads_even_rows), WEIGHTS4)
+    rows("GATHER", Kernel(dequantizes=True, accepts=limits.reads_rows), WEIGHTS8, WEIGHTS4),
+    rows("EMBEDDING_LOOKUP", Kernel(4, accepts=limits.reads_rows), WEIGHTS8),
+    # This kernel starts each row on a whole byte.
+    rows("EMBEDDING_LOOKUP", Kernel(4, accepts=limits.reads_even_rows), WEIGHTS4),
+    rows("BATCH_MATMUL", Kernel(4, adjust=_with_asymmetric_input), DYNAMIC8),
+    rows(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        Kernel(3, accepts=limits.plain_lstm, adjust=_with_asymmetric_input),
+        DYNAMIC8,
+    ),
+)
 # The operators whose uint8 kernel gives what the int8 one does. Only Requantize leads to them.
 UNSIGNED = """ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D
     FULLY_CONNECTED GATHER HARD_SWISH LEAKY_RELU LOGISTIC MAX_POOL_2D MAXIMUM MEAN MINIMUM MUL PACK
     PAD RELU RELU6 RESHAPE RESIZE_BILINEAR SHAPE SLICE SOFTMAX SPLIT SQUEEZE STRIDED_SLICE SUB TANH
     TRANSPOSE"""
 _UNSIGNED = {code: {UINT8: replace(_COMPUTING[code][INT8], version=1)} for code in UNSIGNED.split()}
-KERNELS = merged(_COMPUTING, _WEIGHTS_ONLY, _PACKED_ROWS, _UNSIGNED)
+# XNNPACK leaves these to built-in kernels, which take 3 to 800 times as long as float does.
+_SLOW = {
+    INT8: """ABS AVERAGE_POOL_2D DIV EXP GELU HARD_SWISH L2_NORMALIZATION LOG LOG_SOFTMAX MAXIMUM
+        MINIMUM PRELU RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RSQRT SOFTMAX SQRT SQUARED_DIFFERENCE""",
+    DYNAMIC8: "DEPTHWISE_CONV_2D",
+}
+
+
+def _changed(codes: str, mode: Mode, **fields: Any) -> dict[str, Row]:
+    return {code: {mode: replace(_COMPUTING[code][mode], **fields)} for code in codes.split()}
+
+
+KERNELS = merged(
+    _COMPUTING,
+    _FLOAT_ACTIVATIONS,
+    _UNSIGNED,
+    *(_changed(codes, mode, slow=True) for mode, codes in _SLOW.items()),
+    _changed("FULLY_CONNECTED", DYNAMIC4, accepts=limits.has_even_depth),
+    _changed("CONV_2D", DYNAMIC4, accepts=limits.is_even_pointwise),
+)
+DELEGATED = merged(
+    _changed("BATCH_MATMUL", INT8, symmetric=(1,)), _changed("ADD SUB", INT8, least_ratio=2**-10)
+)
+"""What these kernels must ask of their tensors besides, for XNNPACK to take them."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from pipeline.graph import Operator
+from pipeline.graph.operator import Activation
 
 
 def product(scales: Sequence[float], bits: int) -> float:
@@ -85,3 +86,31 @@ def reads_rows(op: Operator) -> bool:
 
 def reads_even_rows(op: Operator) -> bool:
     return reads_rows(op) and op.weights.shape[1] % 2 == 0
+
+
+def has_even_depth(op: Operator) -> bool:
+    """XNNPACK takes 4-bit weights only if each row fills whole bytes."""
+    return op.weights.shape[-1] % 2 == 0
+
+
+def fits_float16(op: Operator) -> bool:
+    """Weights that are all tiny, or that reach past 65504, are lost in float16."""
+    ends = ((t.values.min(), t.values.max()) for t in map(op.input, op.matrices) if t and t.size)
+    return all(1e-3 < max(-low, high) < 65504 or low == high == 0 for low, high in ends)
+
+
+def plain_lstm(op: Operator) -> bool:
+    """The dynamic-range kernel would need its peephole weights in int8 too."""
+    return not any(map(op.input, (9, 10, 11))) and not op.option("diagonalRecurrentTensors")
+
+
+def is_pointwise(op: Operator) -> bool:
+    """Whether an operator is a CONV_2D that multiplies each pixel by one constant matrix."""
+    if op.code != "CONV_2D" or not op.weights.is_constant or op.activation > Activation.RELU6:
+        return False
+    strides = op.option("strideH"), op.option("strideW")
+    return op.weights.shape[1:] == (1, 1, *op.data_input.shape[3:]) and strides == (1, 1)
+
+
+def is_even_pointwise(op: Operator) -> bool:
+    return is_pointwise(op) and has_even_depth(op)

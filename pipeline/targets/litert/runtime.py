@@ -1,21 +1,27 @@
-"""Runs results on LiteRT's built-in kernels, and tries them on XNNPACK, its default."""
+"""Runs results on XNNPACK, LiteRT's default, and tries them on its built-in kernels."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from pipeline.engine.latency import least_seconds
 from pipeline.engine.score import Scorer
 from pipeline.engine.session import Session, load_file
 from pipeline.errors import UserError
-from pipeline.formats.samples import Samples
-from pipeline.graph import Model, Trait
-from pipeline.targets.runtime import Runtime
+from pipeline.formats.samples import Sample, Samples
+from pipeline.graph import Format, Model, Trait
+from pipeline.targets.runtime import Latency, Runtime
 
 TRIAL_SAMPLES = 2
+# Each model is timed for about this long, or for one run if that is longer.
+TIMED_SECONDS = 0.01
 # The two sets of kernels round differently, which moves a figure by a few decibels.
 WORSE_BY_DB = 10.0
 # Above this level, a difference is not worth a failed run.
 GOOD_DB = 30.0
+# Above this level, built-in kernels that are less exact than XNNPACK only earn a note.
+BROKEN_DB = 10.0
 _ADVICE = (
     "No model was written. Keep the operator at fault float32 with quantize.layer_params, "
     "or choose another quantize.output_model_dtype."
@@ -23,20 +29,22 @@ _ADVICE = (
 
 
 class Interpreters(Runtime):
-    """This runtime scores on the built-in kernels, and checks that XNNPACK agrees."""
+    """This runtime scores and times on XNNPACK, and checks that the built-in kernels agree."""
 
-    name = "LiteRT's kernels"
+    name = "LiteRT with XNNPACK"
     is_simulated = False
 
     def load(self, model: Model) -> Session:
-        return Session(model, delegate=_has_custom_operators(model))
+        return Session(model)
 
-    def check(self, path: Path, result: Model, reference: Model, samples: Samples | None) -> None:
+    def check(
+        self, path: Path, result: Model, reference: Model, samples: Samples | None
+    ) -> str | None:
         try:
             load_file(path, delegate=False)
         except UserError:
             if _has_custom_operators(result):
-                return  # The user's application may register kernels that are missing here.
+                return None  # The user's application may register kernels that are missing here.
             raise
         try:
             # XNNPACK copies the weights, which proves nothing if no kernel reads integers.
@@ -45,26 +53,45 @@ class Interpreters(Runtime):
                 load_file(path, delegate=True)
             # A few samples can differ by chance, so all of them must confirm it.
             suspect = samples and _difference(reference, result, samples.spread(TRIAL_SAMPLES))
-            fault = samples and suspect and _difference(reference, result, samples)
+            gap = _difference(reference, result, samples) if samples and suspect else None
         except UserError as error:
             fault = f"XNNPACK, LiteRT's default, rejects the result. {error}"
-        if fault:
-            raise UserError(f"{fault}\n{_ADVICE}")
+            raise UserError(f"{fault}\n{_ADVICE}") from error
+        if gap and not BROKEN_DB < gap.builtin < gap.delegated:
+            raise UserError(f"{gap}\n{_ADVICE}")
+        return str(gap) if gap else None
+
+    def latency(self, result: Model, source: Model, sample: Sample) -> Latency | None:
+        load_source = Session if source.format is Format.tflite else Session.simulating
+        sessions = Session(result), load_source(source)
+        calls = [session.repeater(sample) for session in sessions]
+        ours, theirs = (1e3 * seconds for seconds in least_seconds(calls, TIMED_SECONDS))
+        return Latency(ours, theirs, theirs / ours, list(map(repr, sessions[0].undelegated())))
 
 
 def _has_custom_operators(model: Model) -> bool:
     return any(op.custom_code for op in model.operators)
 
 
-def _difference(reference: Model, result: Model, samples: Samples) -> str | None:
+@dataclass(frozen=True)
+class _Gap:
+    output: str
+    builtin: float
+    delegated: float
+
+    def __str__(self) -> str:
+        return (
+            f"The output {self.output!r} reaches {self.builtin:.1f} dB on LiteRT's built-in "
+            f"kernels, but {self.delegated:.1f} dB on XNNPACK, its default."
+        )
+
+
+def _difference(reference: Model, result: Model, samples: Samples) -> _Gap | None:
+    """The output on which the two sets of kernels differ most, if that is by too much."""
     scorer = Scorer(reference, samples)
     sessions = Session(result, delegate=False), Session(result)
     builtin, delegated = (np.array(scorer.score(session).part_sqnr_db) for session in sessions)
-    shortfall = np.minimum(builtin - WORSE_BY_DB, GOOD_DB) - delegated
-    if shortfall.max() <= 0:
-        return None
-    worst = int(shortfall.argmax())
-    return (
-        f"The output {scorer.parts[worst].name!r} reaches {builtin[worst]:.1f} dB on LiteRT's "
-        f"built-in kernels, but {delegated[worst]:.1f} dB on XNNPACK, its default."
-    )
+    shortfall = np.minimum(np.maximum(builtin, delegated) - WORSE_BY_DB, GOOD_DB)
+    shortfall -= np.minimum(builtin, delegated)
+    at = int(shortfall.argmax())
+    return _Gap(scorer.parts[at].name, builtin[at], delegated[at]) if shortfall[at] > 0 else None

@@ -59,4 +59,4 @@ def test_wide_shares_and_conversions():
     layers = {"wide": target.mode(DType.int16)}
     cost = cost_of(quantized(model, samples_of(n.samples()), target, layers))
     assert (cost.wide_mac_share, cost.wide_activation_share) == (24 / (72 + 24), 4 / (6 + 4))
-    assert cost.conversions == 3
+    assert cost.conversions == 4  # From int8 to int16 the way is through float.

@@ -1,6 +1,8 @@
 import json
 import math
+import signal
 import sys
+from functools import partial
 
 import pytest
 
@@ -72,7 +74,10 @@ def test_the_objective_is_the_error_and_a_failure_is_the_worst(cli, tmp_path):
 @on_linux
 def test_an_interrupted_sweep_keeps_its_rows(cli, tmp_path):
     write_stage(tmp_path)
-    assert cli(*FAULTY, "probe.fault=none,interrupt,none", timeout=120).returncode == 130
+    # A shell's background job inherits a SIGINT that is ignored.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    done = cli(*FAULTY, "probe.fault=none,interrupt,none", timeout=120, preexec_fn=listen)
+    assert done.returncode == 130
     assert [row["status"] for row in rows_of(tmp_path / "out")] == ["ok"]
 
 

@@ -15,6 +15,7 @@ from tests.support.nets import classifier
 from tests.support.shared import ROOT
 from tests.support.sweeps import FAULTY, rows_of, write_stage
 
+CLOCKED = "seconds", "ms", "float_ms", "speedup", "front"
 SWEEP = (
     "-m",
     "experiment=fast",
@@ -66,7 +67,7 @@ def assert_same(serial, parallel, numbers):
             found = (parallel / str(theirs) / name).read_bytes()
             assert found == (serial / str(ours) / name).read_bytes()
         expected, row = rows_of(serial)[ours], rows_of(parallel)[theirs]
-        for key in expected.keys() - {"seconds", "run", "directory"}:
+        for key in expected.keys() - {"run", "directory", *CLOCKED}:
             assert row[key] == expected[key]
 
 

@@ -24,7 +24,7 @@ from tests.support.nets import Net, codes, save
 SETTINGS = pytest.mark.parametrize(
     "settings",
     [
-        (f"target={target}", "refine=none", f"solver={solver}")
+        (f"target={target}", "refine=none", f"solver={solver}", "solver.levels=[8,16]")
         for target in ("circle", "litert")
         for solver in ("none", "bisection")
     ],

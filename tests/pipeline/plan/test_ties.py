@@ -18,7 +18,8 @@ def planned(net, outputs, target, scales, propagation=Propagation.full):
     """Plan a model in which each tensor, left alone, would have the given scale."""
     model = Model((net.graph(*outputs),))
     ranges = Ranges({tensor: (0.0, 255.0 * scale) for tensor, scale in scales.items()})
-    return Recipe(model, Scheme.of(QuantizeConfig(), model, target), ranges, propagation).plan({})
+    scheme = Scheme.of(QuantizeConfig(), model, target, levels=[8, 16])
+    return Recipe(model, scheme, ranges, propagation).plan({})
 
 
 def scale(value):

@@ -320,7 +320,8 @@ def test_an_inner_join_does_not_ruin_another_reader(target):
     ("gain", "override", "dtype"),
     [
         (1, "seed=0", "int8"),
-        (50, "seed=0", "int16"),
+        (50, "seed=0", "float32"),
+        (50, "quantize.allow_float=false", "int16"),
         (1e5, "seed=0", "float32"),
         (1e5, "quantize.allow_float=false", "int16"),
         (1e5, "solver.levels=[8,16]", "int16"),

@@ -75,13 +75,14 @@ def page():
 
 
 def test_the_verdict_comes_first_and_every_chart_is_drawn(run, page, tmp_path):
-    outcome = run(*classifier(tmp_path), *REPORT, "solver=bisection", "solver.qerror_ratio=0.5")
+    search = "solver=bisection", "solver.qerror_ratio=0.5", "solver.levels=[8,16]"
+    outcome = run(*classifier(tmp_path), *REPORT, *search)
     page.open(outcome.directory)
     sections = [section.get_attribute("id") for section in page.all("section")]
     assert sections == ["verdict", "layers", "graph", "ranges", "solver", "config"]
     verdict = page.one("#verdict").text
     assert verdict.startswith("Passed")
-    assert f"{outcome.sqnr:.1f} dB" in verdict
+    assert f"{outcome.sqnr:.1f} dB" in verdict and " ms" in verdict
     for chart in ("errors", "ranges", "steps", "front"):
         assert page.all(f"#chart-{chart} .point")
     shown = dict(zip(page.texts(".row .name"), page.texts(".row b"), strict=True))

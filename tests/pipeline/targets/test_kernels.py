@@ -51,7 +51,8 @@ def steps_off(result, samples):
 
 
 def check(code, model, samples, dtype, **keys):
-    result = quantized(model, samples, TARGET, output_model_dtype=dtype, input_type=dtype, **keys)
+    keys |= {"output_model_dtype": dtype, "input_type": dtype, "levels": [8, 16]}
+    result = quantized(model, samples, TARGET, **keys)
     op = [op for op in result.operators if op.code == code][-1]
     assert any(tensor.is_quantized for tensor in op.operands)
     assert steps_off(result, samples) <= 0.1 + (
@@ -65,7 +66,7 @@ def widths(code):
 
 
 def test_every_row_has_a_case():
-    assert CASES.keys() == TARGET.kernels.keys()
+    assert CASES.keys() == ROWS.keys()
 
 
 @pytest.mark.parametrize(("code", "form"), [(c, form) for c in CASES for form in CASES[c]])
@@ -189,7 +190,7 @@ def test_operator_version(code, form, keys, version):
 def test_litert_has_the_written_version_and_refuses_an_unknown_one(code):
     model, samples = built(next(iter(CASES[code].values())))
     for dtype in widths(code):
-        result = quantized(model, samples, TARGET, output_model_dtype=dtype)
+        result = quantized(model, samples, TARGET, output_model_dtype=dtype, levels=[8, 16])
         Interpreter(model_content=bytes(serialize(result)))
         later = {op: [replace(op, version=99)] for op in result.operators if op.code == code}
         with pytest.raises(ValueError, match="version '99'"):

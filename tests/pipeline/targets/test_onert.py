@@ -27,7 +27,9 @@ RUNNING = [n for n in CASES if n.split()[0] in {*KERNELS, *FLOAT_ONLY} and n not
 
 @cache
 def config():
-    return compose_config(["experiment=fast", "target=onert", "dump.min_sqnr_db=null"])
+    return compose_config(
+        ["experiment=fast", "target=onert", "rewrite=none", "dump.min_sqnr_db=null"]
+    )
 
 
 def quantized(name, folder):

@@ -129,7 +129,7 @@ def test_a_solver_cannot_change_an_io_type(run, tmp_path, target, dtype):
     outcome = run(*classifier(tmp_path), f"target={target}", *search, *types)
     graph = outcome.model.main
     assert [str(t.dtype) for t in (*graph.inputs, *graph.outputs)] == [dtype] * 2
-    assert any(op.macs and op.outputs[0].dtype is DType.int16 for op in graph.operators)
+    assert any(op.macs and op.outputs[0].dtype.bits > 8 for op in graph.operators)
     assert outcome.sqnr > 20
 
 

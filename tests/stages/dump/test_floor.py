@@ -59,7 +59,7 @@ def test_each_part_of_a_joined_output_counts(run, tmp_path, other_reader):
 def test_a_mask_is_not_blamed(run, tmp_path):
     n = Net()
     x = n.add("ADD", [n.input(2, 2000), n.const(-1e9 * (np.arange(2000) % 2))], (2, 2000), name="m")
-    message = refusal(run, *n.save(tmp_path, n.softmax(x, name="flat")), FAST)
+    message = refusal(run, *n.save(tmp_path, n.softmax(x, name="flat")), FAST, "solver.levels=[8]")
     assert re.search(r"blame:\n  'flat'.*below its fixed step.*\nTry", message)
 
 
@@ -74,16 +74,26 @@ def test_a_file_that_xnnpack_rejects_is_not_written(run, tmp_path, monkeypatch):
     assert "XNNPACK, LiteRT's default, rejects" in refusal(run, *paths)
 
 
-def test_a_file_that_xnnpack_computes_differently_is_not_written(run, tmp_path, monkeypatch):
+def spoil(monkeypatch, on_xnnpack, change):
     def faulty(model, *, delegate=True):
         session = Session(model, delegate=delegate)
         right = session.run
-        session.run = lambda sample: [x[:, ::-1] if delegate else x for x in right(sample)]
+        session.run = lambda inputs: [
+            change(x) if delegate == on_xnnpack else x for x in right(inputs)
+        ]
         return session
 
-    paths = *classifier(tmp_path), FAST, "cache.enabled=false"
-    run(*paths)
     monkeypatch.setattr("pipeline.targets.litert.runtime.Session", faulty)
-    assert re.search(
-        r"'scores' reaches .* built-in kernels, but .* on XNNPACK", refusal(run, *paths)
-    )
+
+
+@pytest.mark.parametrize("on_xnnpack", [False, True])
+def test_a_file_that_some_kernels_get_wrong_is_not_written(run, tmp_path, monkeypatch, on_xnnpack):
+    spoil(monkeypatch, on_xnnpack, lambda x: x[:, ::-1])
+    message = refusal(run, *classifier(tmp_path), FAST, "dump.min_sqnr_db=null")
+    assert re.search(r"'scores' reaches .* built-in kernels, but .* on XNNPACK", message)
+
+
+def test_built_in_kernels_that_are_only_less_exact_earn_a_note(run, tmp_path, monkeypatch):
+    spoil(monkeypatch, False, lambda x: 0.8 * x)
+    notes = run(*classifier(tmp_path), FAST).result["notes"]
+    assert any("dB on LiteRT's built-in kernels" in note for note in notes)

@@ -37,9 +37,10 @@ def assert_same_figures(record):
     assert record["layers"] == RECORD["layers"]
 
 
-def test_diff_shows_only_the_new_group(run):
+def test_diff_shows_only_the_new_defaults(run):
     outcome = run("job=diff", "job.before_path=.", f"job.after_path={run(*SETTINGS).directory}")
-    assert {key.partition(".")[0] for key in outcome.result["diff"]["keys"]} == {"rewrite"}
+    keys = {key for key in outcome.result["diff"]["keys"] if not key.startswith("rewrite.")}
+    assert keys == {"dump.latency", "refine.gates"}
     assert outcome.result["diff"]["layers"] == {}
     assert "different samples" not in (outcome.directory / "diff.md").read_text()
 

@@ -117,7 +117,7 @@ class TestForce:
     @pytest.fixture
     def forced(self, run, files):
         def forced(target, *overrides, algorithm="ForceQuantParam"):
-            before = run(*files, "experiment=fast", f"target={target}")
+            before = run(*files, "experiment=fast", f"target={target}", "solver.levels=[8]")
             after = run(f"model.path={before.path}", f"quantize={algorithm}", *overrides)
             return before.model, after.model
 
@@ -185,14 +185,18 @@ class TestQuantizeWeights:
         keys = f"quantize.weight_bits={bits}", f"quantize.hybrid={hybrid}"
         outcome = run(*files, "quantize=QuantizeWeights", *keys)
         model = outcome.model
-        assert weights_of(model, "logits").is_quantized == hybrid
+        dynamic = hybrid or bits == 4
+        assert weights_of(model, "logits").is_quantized == dynamic
+        assert weights_of(model, "stem").is_quantized == hybrid
+        assert not weights_of(model, "depthwise").is_quantized
         stored = [t for t in model.tensors if t.is_quantized]
-        assert [t.dtype.bits for t in stored] == [bits] * 4
+        assert [t.dtype.bits for t in stored] == [8, 8, bits, bits]
+        assert Session(model).undelegated() == []
         assert all(t.is_constant for t in stored)
         assert outcome.sqnr > least_db
         for actual in on_both_kernels(model, IMAGE):
             expected = Session.simulating(model).run(IMAGE)[0]
-            np.testing.assert_allclose(actual, expected, atol=0.02 if hybrid else 1e-5)
+            np.testing.assert_allclose(actual, expected, atol=0.02 if dynamic else 1e-5)
 
     @pytest.mark.parametrize("code", ["EMBEDDING_LOOKUP", "GATHER"])
     @pytest.mark.parametrize(("bits", "width"), [(8, 7), (4, 8), (4, 7)])

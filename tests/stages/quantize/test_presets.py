@@ -10,7 +10,7 @@ from pipeline.graph import DType
     [
         ("npu", ".circle", DType.uint8, {DType.uint8, DType.int16}, {DType.uint8, DType.int16}),
         ("microcontroller", ".tflite", DType.int8, {DType.int8}, {DType.int8}),
-        ("transformer", ".tflite", DType.float32, {DType.int16}, {DType.int8}),
+        ("transformer", ".tflite", DType.float32, {DType.float32}, {DType.int8, DType.float32}),
     ],
 )
 def test_an_experiment_gives_its_types(run, name, suffix, io_type, activations, weights):

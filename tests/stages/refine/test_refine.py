@@ -52,8 +52,8 @@ def layer_types(outcome):
 
 @TARGETS
 def test_the_record_shows_what_each_step_gained(run, tmp_path, target):
-    files = uneven(tmp_path)
-    outcome, plain = run(*files, target), run(*files, target, "refine=none")
+    files = *uneven(tmp_path), target, "solver.levels=[8,16]"
+    outcome, plain = run(*files), run(*files, "refine=none")
     recorded = verdicts(outcome)
     for name in ("equalize", "bias_correction", "rounding", "all"):
         assert recorded[name]["kept"] and recorded[name]["mae_after"] < recorded[name]["mae_before"]
@@ -75,7 +75,7 @@ def test_the_record_shows_what_each_step_gained(run, tmp_path, target):
     ],
 )
 def test_a_switch_takes_its_step_away(run, tmp_path, switch, gone):
-    files = uneven(tmp_path)
+    files = *uneven(tmp_path), "rewrite=none", "solver.levels=[8,16]"
     full, less = run(*files), run(*files, f"refine.{switch}")
     assert verdicts(full).keys() - verdicts(less).keys() == gone
     if not gone or any(x["mae_after"] < x["mae_before"] for x in map(verdicts(full).get, gone)):

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from stages.solve.costs import Costs
+from pipeline.plan.costs import Costs
 from stages.solve.linear import value_of
 from stages.solve.noise_terms import measure_noise
 from stages.solve.program import Program
@@ -38,7 +38,7 @@ def cost_by_hand(search, levels):
     for op in graph.operators:
         total += costs.operator(op, search.levels[levels[op.layer]])
         widths = {max(levels[x.layer], 8) for x in (op, *graph.consumers[op.outputs[0]])}
-        total += costs.conversion(op.outputs[0]) * (len(widths) > 1)
+        total += costs.conversion(op.outputs[0], 8) * (len(widths) > 1)
     return total
 
 
@@ -59,13 +59,13 @@ def wide_share_by_hand(search, levels):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-    ("target", "levels"), [("circle", [8, 16]), ("litert", [8, 16, 32]), ("litert", [4, 8, 16])]
+    ("target", "levels"), [("circle", [8, 16]), ("litert", [8, 16]), ("litert", [4, 8, 16])]
 )
 def test_the_program_finds_what_exhaustive_search_finds(run, tmp_path, seed, target, levels):
     solver = "solver=none", f"solver._target_={__name__}.Onlooker", f"solver.levels={levels}"
     run(*residual(tmp_path, seed), f"target={target}", "refine=none", *solver)
     search, terms = SEARCHES.pop()
-    program = Program(search, list(search.levels.values()), terms, Costs())
+    program = Program(search, list(search.levels.values()), terms)
 
     def by_hand(choice):
         share = wide_share_by_hand(search, choice)
@@ -95,9 +95,22 @@ def test_the_noises_add_up_to_about_the_real_one(run, tmp_path):
     solver = "solver=none", f"solver._target_={__name__}.Onlooker"
     run(*residual(tmp_path, 0), "target=circle", "refine=none", *solver)
     search, terms = SEARCHES.pop()
-    program, score = (
-        Program(search, list(search.levels.values()), terms, Costs()),
-        search.calibration.narrow,
-    )
+    program, score = Program(search, list(search.levels.values()), terms), search.calibration.narrow
     predicted = value_of(program.noises[0], program.extreme(min))
     assert predicted == pytest.approx(score.noise.sum() / score.signal.sum(), rel=0.4)
+
+
+def test_the_programs_time_is_that_of_the_model_that_is_built(run, tmp_path):
+    n = Net()
+    x = n.conv(n.input(1, 32, 32, 3), 32, 3, stride=2)
+    x = n.map("ADD", x, n.depthwise(n.map("HARD_SWISH", n.conv(x, 32))))
+    solver = "solver=none", f"solver._target_={__name__}.Onlooker"
+    run(*n.save(tmp_path, n.conv(x, 16, 3), count=5), "refine=none", *solver)
+    search, terms = SEARCHES.pop()
+    program = Program(search, list(search.levels.values()), terms)
+    choices = [*product(*program.options.values())][::7]
+    assert len(choices) > 30
+    for modes in choices:
+        layers = dict(zip(program.options, modes, strict=True))
+        predicted = value_of(program.work, program.variables(layers))
+        assert predicted == pytest.approx(search.cost(search.build(search.choice(layers))), rel=0.1)

@@ -19,6 +19,7 @@ from tests.support.nets import RELU, Net, classifier, save
 SOLVERS = pytest.mark.parametrize("solver", ["solver=sensitivity", "solver=bisection"])
 TARGETS = pytest.mark.parametrize("target", ["target=circle", "target=litert"])
 PLAIN = "refine=none"
+INTEGERS = "solver.levels=[8,16]"
 CALLS = []
 
 
@@ -53,7 +54,7 @@ def refused(run, tmp_path, *overrides):
 
 @TARGETS
 def test_the_default_widens_only_what_is_noisy(run, tmp_path, target):
-    outcome = run(*spiky(tmp_path), target)
+    outcome = run(*spiky(tmp_path), target, INTEGERS)
     assert wide(outcome) == {"spike", "last"} and outcome.sqnr >= 20
     shares = outcome.result["solver"]["sensitivity"]
     assert shares["spike"]["activation"] > 0.9
@@ -75,7 +76,7 @@ def test_a_ratio_runs_from_wide_to_narrow(run, files, solver, target):
         record = outcome.result["solver"]
         bound = ratio * record["narrow_mae"] + (1 - ratio) * record["wide_mae"]
         assert record["calibration_mae"] <= bound * (1 + 1e-9)
-    assert wide(outcomes[0]) and wide(outcomes[1]) and not wide(outcomes[2])
+    assert wide(outcomes[0]) and wide(outcomes[1]) and wide(outcomes[2]) <= {"scores"}
 
 
 @SOLVERS
@@ -178,6 +179,7 @@ def spent(outcome):
 @TARGETS
 @pytest.mark.parametrize("key", ["max_wide_share", "max_bytes", "max_activation_bytes"])
 def test_a_budget_is_kept_and_spent(run, files, solver, target, key):
+    files = *files, "quantize.allow_float=false"
     plain = *files, target, "solver=none"
     narrow, widest = run(*plain), run(*plain, "quantize.output_model_dtype=int16")
     limit = 0.3 * spent(narrow)[key] + 0.7 * spent(widest)[key]
@@ -203,7 +205,7 @@ def test_a_size_budget_takes_4_bit_weights_where_they_hurt_least(run, tmp_path):
     for goal in ("null", 25):
         outcome = run(*files, f"solver.max_bytes={limit}", f"solver.min_sqnr_db={goal}")
         assert outcome.path.stat().st_size <= limit and outcome.sqnr > 25
-        assert [x for x, mode in outcome.result["layers"].items() if "int4" in mode] == ["faint"]
+        assert [x for x, mode in outcome.result["layers"].items() if "4" in mode] == ["faint"]
 
 
 @SOLVERS
@@ -250,9 +252,9 @@ def test_only_the_given_levels_are_used(run, files, solver, levels):
     assert {names[layers[x]] for x in ("stem", "depthwise", "pointwise", "logits")} <= set(levels)
 
 
-def test_float_is_the_last_resort(run, tmp_path):
+def test_float_reaches_what_16_bits_cannot(run, tmp_path):
     files = spiky(tmp_path)
-    assert "float_operators" not in run(*files, "solver.min_sqnr_db=30").result
+    assert "float_operators" not in run(*files, INTEGERS, "solver.min_sqnr_db=30").result
     outcome = run(*files, "solver.min_sqnr_db=50")
     assert outcome.sqnr >= 50 and outcome.result["float_operators"]
     for forbidding in ("quantize.allow_float=false", "solver.levels=[8,16]"):
@@ -311,7 +313,8 @@ def test_a_lookup_is_not_widened_for_the_noise_of_its_8_bit_table(run, tmp_path)
     ids = net.input(4, dtype=DType.int32)
     x = net.add("GATHER", [net.const(table), ids], (4, 16), "GatherOptions", "lookup")
     x = net.dense(net.dense(x, 64, name="big"), 8)
-    outcome = run(*net.save(tmp_path, x, x0=net.random.integers(0, 49, (40, 4), np.int32)), PLAIN)
+    files = net.save(tmp_path, x, x0=net.random.integers(0, 49, (40, 4), np.int32))
+    outcome = run(*files, PLAIN, "solver.levels=[8,16,32]")
     assert outcome.sqnr >= 20 and wide(outcome) == {"lookup"}
 
 
@@ -327,7 +330,7 @@ def test_a_search_that_fails_on_the_kernels_tightens_its_limit(run, tmp_path, mo
         return session
 
     monkeypatch.setattr(LiteRT.runtime, "load", kernels)
-    outcome = run(*files)
+    outcome = run(*files, INTEGERS)
     assert "first" in wide(outcome) and outcome.sqnr >= 20
 
 
@@ -453,7 +456,7 @@ def test_layers_that_share_weights_get_one_mode_and_one_copy(run, tmp_path, solv
     outcome = run(*files, PLAIN, *settings)
     modes, content = outcome.result["layers"], outcome.path.read_bytes()
     assert all(modes[f"encode{index}"] == modes[f"decode{index}"] for index in (1, 2, 3))
-    weights = [op.weights for op in outcome.model.operators if op.layout]
+    weights = [t for t in outcome.model.tensors if t.is_constant and t.size == 64 * 64]
     distinct = {tensor.data.tobytes(): tensor for tensor in weights}
     assert len(distinct) == 4
     assert all(content.count(data) == 1 for data, t in distinct.items() if t.dtype is DType.int8)
