@@ -1,28 +1,9 @@
 """The parts of a model's outputs. A detector's boxes must not hide its scores."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from pipeline.formats.task import Part as Part
 from pipeline.graph import Array, Graph, Operator, Tensor, Trait
-
-
-@dataclass(frozen=True)
-class Part:
-    """A part is the share of a model's output that came from one tensor. It is scored alone."""
-
-    name: str
-    output: int
-    tensor: Tensor
-    """The tensor that was joined into the output, or else the output."""
-    mask: Array | None = None
-    """Which elements of the flattened output belong to the part; None for all."""
-
-    def of(self, values: Array) -> Array:
-        """This part of an output. The mask repeats over a larger batch."""
-        if self.mask is None or values.size % self.mask.size:
-            return values
-        return values.reshape(-1, self.mask.size)[:, self.mask]
 
 
 def joined_from(op: Operator) -> list[Tensor]:

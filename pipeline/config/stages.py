@@ -55,6 +55,10 @@ class JobConfig(StageConfig):
 class ModelConfig:
     path: str = "???"
     data: str | None = None
+    outputs: Any = None
+    """By output, its kind. The others' are inferred."""
+    state: Any = None
+    """By output that callers feed back, its input. None infers them."""
 
 
 @dataclass
@@ -93,6 +97,7 @@ class SolverConfig(StageConfig):
     qerror_ratio: float | None = None
     max_error: float | None = None
     min_sqnr_db: float | None = None
+    min_agreement: float | None = None
     max_top1_drop: float | None = None
     metric: str | None = None
     max_metric_drop: float | None = None
@@ -126,5 +131,12 @@ class CacheConfig:
     max_bytes: int = 2 * 2**30
 
 
-ERROR_KEYS = ("qerror_ratio", "max_error", "min_sqnr_db", "max_top1_drop", "max_metric_drop")
+ERROR_KEYS = (
+    "qerror_ratio",
+    "max_error",
+    "min_sqnr_db",
+    "max_top1_drop",
+    "max_metric_drop",
+    "min_agreement",
+)
 BUDGET_KEYS = ("max_wide_share", "max_bytes", "max_activation_bytes", "min_speedup")

@@ -84,6 +84,8 @@ class Tuning:
 
     # Solvers.
     goal_margin: float = 0.5  # Held-back samples must clear a goal by this many standard errors.
+    fewest_samples: int = 10  # A goal is confirmed on at least this many different samples.
+    unseen_noise: float = 10.0  # New data is taken to add this share of noise, over their number.
     side_samples: int = 16  # Bisection chooses its side on this many samples.
     extra_cut_work: float = 2e10  # Bisection tries one more cut if that takes less work.
     noise_work: float = 3e11  # Measuring the noise terms aims at this much work.

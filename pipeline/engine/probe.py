@@ -15,11 +15,13 @@ from operator import or_
 import numpy as np
 
 from pipeline.analysis.liveness import Liveness, divisible
-from pipeline.analysis.parts import output_parts
 from pipeline.config.tuning import TUNING
-from pipeline.engine.score import aligned, squared_sums
+from pipeline.engine.detections import matched
+from pipeline.engine.measures import parts_for, squared_sums
+from pipeline.engine.score import aligned
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
+from pipeline.formats.task import Task
 from pipeline.graph import Array, Graph, Grid, Model, Operator, Tensor
 from pipeline.util.progress import track
 from pipeline.util.workers import each
@@ -57,7 +59,7 @@ class Probe:
         self.model, self.graph = model, model.main
         operators = self.graph.operators
         self.positions = {op: at for at, op in enumerate(operators)}
-        self.live, self.parts = Liveness(self.graph), output_parts(self.graph)
+        self.live, self.task = Liveness(self.graph), Task()
         self.cuts = self._cuts()
         self._before = list(accumulate(map(_run_work, operators), initial=0))
         self._pieces: list[tuple[Graph, Session]] = []
@@ -97,6 +99,7 @@ class Probe:
 
     def load(self, samples: Samples) -> None:
         """Run the float model on the samples that all measurements will use."""
+        self.task, self.parts = samples.task, parts_for(self.graph, samples.task)
         self._pieces = [self._piece(a, self.graph.operators[a:b]) for a, b in pairwise(self.cuts)]
 
         def run(sample: list[Array]) -> Values:
@@ -137,9 +140,9 @@ class Probe:
         piece = self.live.piece(operators, start)
         return piece, Session.simulating(self.model, piece, grids)
 
-    def _squares(self, expected: Values, actual: Values) -> list[list[float]]:
+    def _squares(self, expected: Values, actual: Values) -> list[tuple[float, ...]]:
         pairs = [aligned(expected.get(t, _ZERO), actual.get(t, _ZERO)) for t in self.graph.outputs]
-        return squared_sums(self.parts, pairs)
+        return squared_sums(self.parts, matched(self.task.rows, pairs)[0])
 
 
 def _run(values: Values, pieces: Sequence[tuple[Graph, Session]]) -> Values:

@@ -1,17 +1,19 @@
 """How far a model's outputs are from the float model's."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from pipeline.analysis.parts import Part, output_parts
+from pipeline.engine.detections import matched
+from pipeline.engine.measures import agreement, parts_for, squared_sums
 from pipeline.engine.session import Session
 from pipeline.errors import UserError
 from pipeline.formats.samples import Samples
+from pipeline.formats.task import Kind
 from pipeline.graph import Array, Model
 from pipeline.graph.tensor import FLT_MAX
 from pipeline.util.workers import each
@@ -41,8 +43,10 @@ class Score:
     """[sample, part]: the sum of the squared errors."""
     hits: Array
     """[sample, 2]: top-1 or the user's metric, float and quantized. Empty without either."""
+    agreed: Array
+    """[sample]: the share of the float model's decisions that are kept; NaN if it makes none."""
     details: Array
-    """[sample, output, METRICS], if they were asked for."""
+    """[sample, output, METRICS and then the mean square], if they were asked for."""
 
     @property
     def mae(self) -> float:
@@ -61,8 +65,14 @@ class Score:
         """The loss of top-1, or of the user's metric."""
         return float((self.hits[:, 0] - self.hits[:, 1]).mean())
 
+    @property
+    def agreement(self) -> float:
+        return float(self.agreed.mean())
+
     def describe(self, figure: str) -> str:
-        """One of the three figures above, in words."""
+        """One of the figures above, in words."""
+        if figure == "agreement":
+            return f"an agreement of {self.agreement:.4g}"
         if figure == "drop":
             return f"a drop of {self.drop:.4g} (from {self.hits[:, 0].mean():.4g})"
         sqnr = f"{self.worst_sqnr_db:.1f} dB on the worst output"
@@ -77,7 +87,8 @@ class Scorer:
 
     def __init__(self, model: Model, samples: Samples, metric: Metric | None = None) -> None:
         self.model, self.samples, self.metric = model, samples, metric
-        self.parts: list[Part] = output_parts(model.main)
+        self.task = samples.task
+        self.parts = parts_for(model.main, self.task)
         size = sum(tensor.size * 4 for tensor in model.main.outputs)
         self._room = KEPT_BYTES // max(size, 1)
         self._kept: dict[int, list[Array]] = {}
@@ -95,19 +106,35 @@ class Scorer:
     def score(self, session: Session, *, detailed: bool = False) -> Score:
         _ = self._float  # Made here, so that two threads do not both make it.
 
-        def compare(index: int) -> tuple[Any, ...]:
-            sample = self.samples[index]
-            expected, actual = self.expected(index, sample), session.run(sample)
+        def compare(index: int, expected: list[Array], actual: list[Array]) -> tuple[Any, ...]:
             pairs = [aligned(*pair) for pair in zip(expected, actual, strict=True)]
+            judged, found = matched(self.task.rows, pairs)
             return (
-                [np.abs(error).mean() if error.size else 0.0 for _, error in pairs],
-                *squared_sums(self.parts, pairs),
+                [np.abs(error).mean() if error.size else 0.0 for _, error in judged],
+                *squared_sums(self.parts, judged),
                 self._hits(index, expected, actual),
+                found if self.task.rows else agreement(self.task, self.model.main, pairs),
                 [_details(*pair) for pair in pairs] if detailed else [],
             )
 
-        rows = each(compare, range(len(self.samples)))
+        def alone(index: int) -> tuple[Any, ...]:
+            sample = self.samples[index]
+            return compare(index, self.expected(index, sample), session.run(sample))
+
+        indices = range(len(self.samples))
+        if self.task.state:
+            rows = list(map(compare, indices, self._stream(self._float), self._stream(session)))
+        else:
+            rows = list(each(alone, indices))
         return Score(*(np.array(column, np.float64) for column in zip(*rows, strict=True)))
+
+    def _stream(self, session: Session) -> Iterator[list[Array]]:
+        """The outputs on the samples in order, where the model feeds its own state back."""
+        fed: dict[int, Array] = {}
+        for sample in self.samples:
+            outputs = session.run([fed.get(at, values) for at, values in enumerate(sample)])
+            fed = {at: outputs[index] for index, at in self.task.state.items()}
+            yield outputs
 
     def _hits(self, index: int, *pair: list[Array]) -> list[float]:
         labels, outputs = self.samples.label(index), [side[0] for side in pair]
@@ -122,16 +149,15 @@ class Scorer:
         return [float(np.mean(x.reshape(-1, classes).argmax(1) == wanted)) for x in outputs]
 
     def summary(self, score: Score) -> dict[str, Any]:
-        """The figures of result.json."""
+        """The figures of result.json, from a detailed score."""
         outputs = []
         for index, tensor in enumerate(self.model.main.outputs):
             own = [i for i, part in enumerate(self.parts) if part.output == index]
-            sqnr = decibels(score.signal[:, own].sum(), score.noise[:, own].sum())
-            entry: dict[str, Any] = {"name": tensor.name, "sqnr_db": float(sqnr)}
-            if score.details.size:
-                means = zip(METRICS, score.details[:, index].mean(0).tolist(), strict=True)
-                entry |= {name: mean for name, mean in means if not math.isnan(mean)}
-            if len(own) > 1:
+            *means, power = score.details[:, index].mean(0).tolist()
+            metrics = {k: x for k, x in zip(METRICS, means, strict=True) if not math.isnan(x)}
+            sqnr = float(decibels(power, metrics.get("mse", 0.0)))
+            entry: dict[str, Any] = {"name": tensor.name, "sqnr_db": sqnr, **metrics}
+            if len(own) > 1 or self.task.kinds.get(index, Kind.plain) is not Kind.plain:
                 entry["parts"] = {self.parts[i].name: score.part_sqnr_db[i] for i in own}
             outputs.append(entry)
         figures = {
@@ -140,6 +166,8 @@ class Scorer:
             "worst_output_sqnr_db": score.worst_sqnr_db,
             "samples": len(self.samples),
         }
+        if not math.isnan(score.agreement):
+            figures["agreement"] = score.agreement
         if score.hits.size:
             figures["top1_float"], figures["top1"] = score.hits.mean(0).tolist()
         return {**figures, "outputs": outputs}
@@ -164,20 +192,16 @@ def aligned(expected: Array, actual: Array) -> tuple[Array, Array]:
     return real, error
 
 
-def squared_sums(parts: list[Part], pairs: list[tuple[Array, Array]]) -> list[list[float]]:
-    """Sum the squared float values, then the squared errors, over each part of aligned outputs."""
-    return [[np.square(x.of(pairs[x.output][side])).sum() for x in parts] for side in (0, 1)]
-
-
 def _details(real: Array, error: Array) -> list[float]:
     """circle-eval-diff's metrics. MAPE leaves out zeros, and top-k goes row by row."""
     if not real.size:
-        return [math.nan] * len(METRICS)
+        return [math.nan] * len(METRICS) + [0.0]
     size, nonzero = np.abs(error), real != 0
     mape = 100 * np.mean(size[nonzero] / np.abs(real[nonzero])) if nonzero.any() else 0.0
     rows = [x.reshape(len(x) if x.ndim > 1 else 1, -1) for x in (real, real + error)]
     matches = [_top_match(*rows, k=k) for k in (1, 5)]
-    return [size.mean(), np.square(error).mean(), mape, size.max() / (np.ptp(real) or 1), *matches]
+    mse, mpeir = np.square(error).mean(), size.max() / (np.ptp(real) or 1)
+    return [size.mean(), mse, mape, mpeir, *matches, np.square(real).mean()]
 
 
 def _top_match(*pair: Array, k: int) -> float:

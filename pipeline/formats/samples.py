@@ -1,11 +1,12 @@
 """Defines samples that are read when they are needed, from any thread."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import overload
 
 import numpy as np
 
+from pipeline.formats.task import Task
 from pipeline.graph import Array
 
 Sample = list[Array]
@@ -20,6 +21,8 @@ class Samples(Sequence[Sample]):
     indices: Sequence[int]
     """These are the samples' positions in their data set."""
     all_labels: Array | Sequence[Array] | None = None
+    task: Task = field(default_factory=Task)
+    """How the model's outputs on these samples are judged."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -52,6 +55,8 @@ class Data:
     calibration: Samples | None = None
     validation: Samples | None = None
     """Nothing is fitted to these samples."""
+    distinct: int | None = None
+    """How many different samples the user gave. None for noise, and under ONE's rules."""
 
     @property
     def scoring(self) -> Samples | None:

@@ -150,6 +150,7 @@ _ROWS = {
     # Elementwise.
     "ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOGICAL_NOT NEG ROUND SIGN SIN": OpInfo(1, _EACH),
     "SQUARE": OpInfo(1, _EACH),
+    "FAKE_QUANT": _strict(1, _EACH, "FakeQuant"),
     "LOGISTIC TANH": OpInfo(1, _EACH | _T.BOUNDED),
     "RELU": OpInfo(1, _EACH | _T.SELECTS | _T.SCALES),
     "RELU6 RELU_0_TO_1": OpInfo(1, _EACH | _T.SELECTS | _T.BOUNDED),

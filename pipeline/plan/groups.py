@@ -31,10 +31,11 @@ def groups_of(recipe: Recipe, mode: Mode) -> list[Group]:
     plan = recipe.uniform_plan(mode)
     graph = recipe.model.main
     forms = {t: plan.made[t] for t in graph.activations if plan.made[t].grid}
-    # What float operators and float inputs give is rounded for its readers.
+    # What float operators and float inputs give is rounded for its readers, if it is for all.
+    exact = {tensor for op in recipe.exact for tensor in op.operands}
     for op in graph.operators:
         for value in plan.data(op).values() if op in plan.kernels else ():
-            if not value.tensor.is_constant:
+            if not value.tensor.is_constant and value.tensor not in exact:
                 forms.setdefault(value.tensor, value)
     members = {tensor: [tensor] for tensor in forms}
     for op in graph.operators:

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from pipeline.analysis.fed_back import state_path
 from pipeline.analysis.range_clamping import ClampedRanges
 from pipeline.analysis.weights import Weight, weights_of
+from pipeline.analysis.whole_numbers import whole_number_operators
 from pipeline.config import Propagation
 from pipeline.graph import FLOAT, DType, Granularity, Mode, Model, Operator, Tensor
 from pipeline.graph.mode import Encoding
@@ -49,6 +51,10 @@ class Recipe:
     widened: Layers = field(default_factory=dict)
     """The layers that refinement keeps wide."""
     refined: bool = False
+    trained: bool = False
+    """Whether training chose the grids, which refinement must then leave alone."""
+    state: Mapping[int, int] = field(default_factory=dict)
+    """For each output that callers feed back, its input."""
     constants: dict[tuple[Operator, int, Mode], Value] = field(default_factory=dict, init=False)
     """The constants other than weights that plans have rounded so far, by use."""
     _nearest: dict[tuple[object, ...], Tensor] = field(default_factory=dict, init=False)
@@ -77,7 +83,9 @@ class Recipe:
     def resolve(self, op: Operator, wanted: Mode) -> Mode:
         """The mode in which an operator runs. One that calibration never reached stays float."""
         flowing = (t for t in (*op.operands, *op.outputs) if t.is_float and not t.is_constant)
-        if wanted.is_integer:
+        if op in self.exact:
+            possible = False
+        elif wanted.is_integer:
             possible = touches_float(op) and all(t in self.ranges.observed for t in flowing)
         else:
             possible = op in self.weights
@@ -114,6 +122,15 @@ class Recipe:
                 known[own] = replace(known[buffer], name=tensor.name)
             rounded[index] = known[own]
         return rounded
+
+    @cached_property
+    def exact(self) -> set[Operator]:
+        """The operators that stay float in any choice: those on whole numbers, and on a state."""
+        if self.scheme.one_compatible:
+            return set()
+        state = self.state if self.scheme.float_as_last_resort else {}
+        whole = map(whole_number_operators, self.model.graphs)
+        return state_path(self.model.main, state).union(*whole)
 
     @cached_property
     def weights(self) -> dict[Operator, Weight]:

@@ -15,11 +15,12 @@ class ErrorLimit:
 
     goal: str
     """The goal as the user set it, such as `solver.max_error=0.01`."""
-    figure: Literal["mae", "worst_sqnr_db", "drop"]
+    figure: Literal["mae", "worst_sqnr_db", "drop", "agreement"]
     bound: float
 
     def missed(self, score: Score) -> bool:
-        excess = (getattr(score, self.figure) - self.bound) * (-1 if "sqnr" in self.figure else 1)
+        sign = 1 if self.figure in ("mae", "drop") else -1
+        excess = sign * (getattr(score, self.figure) - self.bound)
         return not excess <= 1e-9 * abs(self.bound) + 1e-12 * (self.figure == "drop")
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.analysis.control_flow import feeding
-from pipeline.analysis.parts import Part
 from pipeline.engine.session import Session
+from pipeline.formats.task import Part
 from pipeline.graph import Array, DType, Graph, Operator, Tensor, Trait
 from pipeline.plan.recipe import Recipe
 from pipeline.report.comparison import Comparison
@@ -52,10 +52,10 @@ def collapses(
                 falls.append(Collapse(op, tensor, error.quantized, before, error.sqnr_db))
     if part.mask is not None and reached_db < (before := sqnr_db.get(part.tensor, HEALTHY_DB)):
         # The join's own figure is that of its large part.
-        join = graph.producer[graph.outputs[part.output]]
-        while not join.has(Trait.JOINS):
-            join = graph.producer[join.operands[0]]
-        if error := errors.get(join.outputs[0]):
+        join = graph.producer.get(graph.outputs[part.output])
+        while join and join.has(Trait.REARRANGES):
+            join = graph.producer.get(join.operands[0])
+        if join and join.has(Trait.JOINS) and (error := errors.get(join.outputs[0])):
             falls.append(Collapse(join, error.tensor, error.quantized, before, reached_db))
     falls.sort(key=lambda c: c.after_db - c.before_db)
     others = [c for c in falls[1:] if c.after_db < min(c.before_db - 3, reached_db + 10)]

@@ -22,6 +22,16 @@ def error_rows(error: Mapping[str, Any], samples: str) -> dict[str, str]:
     return rows
 
 
+def task_rows(task: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """Word the `task` of a result.json, by label."""
+    texts = [
+        f"{entry['output']!r} as {entry['kind']}"
+        + (f", fed back to {entry['fed_to']!r}" if "fed_to" in entry else "")
+        for entry in task
+    ]
+    return {"judged": some(texts, 4)} if texts else {}
+
+
 def time_rows(latency: Mapping[str, Any] | None) -> dict[str, str]:
     """Word the `latency` of a result.json, by label."""
     if not latency:
@@ -55,7 +65,9 @@ def summary(run: Run) -> str:
         rows |= error_rows(error, f"{error['split']} samples")
     else:
         rows["error"] = "not measured: the run had no samples"
-    rows |= time_rows(record.get("latency"))
+    if (expected := record.get("solver", {}).get("expected_sqnr_db")) is not None:
+        rows["error"] += f"; expect {expected:.1f} dB on new data"
+    rows |= task_rows(record.get("task", ())) | time_rows(record.get("latency"))
     share = model["bytes"] / record["source"]["bytes"]
     rows["size"] = (
         f"{model['bytes']:,} bytes ({share:.0%} of the source), "

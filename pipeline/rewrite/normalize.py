@@ -3,6 +3,7 @@
 from pipeline.graph import Graph, Model, Operator, Trait
 from pipeline.rewrite.base import each_graph, rewritten
 from pipeline.rewrite.constants import Folder
+from pipeline.rewrite.fake_quant import pairs_to_fake_quant
 from pipeline.rewrite.mediapipe import builtin_operators
 from pipeline.rewrite.shapes import with_fresh_shapes
 
@@ -13,6 +14,7 @@ def normalize(model: Model) -> Model:
         model,
         builtin_operators,  # First, so that the weights of what it makes are folded too.
         *map(each_graph, (folder.decoded, folder.without_hybrids, folder.with_direct_weights)),
+        pairs_to_fake_quant,
         drop_dead_operators,  # Folding leaves some.
         each_graph(with_fresh_shapes),
     )

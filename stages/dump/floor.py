@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from pipeline.analysis.parts import Part
 from pipeline.engine.score import Score
 from pipeline.errors import UserError
+from pipeline.formats.task import Part
 from pipeline.plan.recipe import Layers, Recipe
 from pipeline.report.advice import remedies, try_next
 from pipeline.report.diagnosis import Collapse, collapses, explained

@@ -1,6 +1,6 @@
 """Opens the samples, and holds some back for scoring."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.config.data import DataConfig, DataFormat
@@ -14,7 +14,9 @@ from pipeline.formats.samples import Data, Samples
 from pipeline.graph import Model
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
-from stages.load.holdout import held_back
+from stages.load.holdout import held_back, without_copies
+from stages.load.streams import streamed
+from stages.load.task import state_of, task_for
 
 # With fewer samples than this, all are needed for the ranges.
 FEWEST_TO_SPLIT = 10
@@ -30,6 +32,7 @@ class LoadData(DataConfig, Stage):
 
     needs = ("model",)
     makes = ("data",)
+    borrows = ("model.outputs", "model.state", "quantize.guards")
     unkeyed = ("path", "labels_file", "validation_path", "validation_labels_file")
 
     def check(self) -> None:
@@ -50,15 +53,42 @@ class LoadData(DataConfig, Stage):
                 f"data.{unused[0]} applies only to a folder of images, and arrays are taken as "
                 "they are. Remove the key or set it to null, and preprocess the arrays yourself."
             )
+        guards, state = self.borrowed["quantize.guards"], {}
+        if guards and (given := samples or validation):
+            state = state_of(model, given, self.borrowed["model.state"])
+        distinct = [without_copies(x) if x and guards else x for x in (samples, validation)]
+        if not state:  # A stream may well repeat a frame.
+            if copies := len(samples or ()) - len(distinct[0] or ()):
+                run.note(f"{copies} of the samples are copies of others, and were left out.")
+            samples, validation = distinct
         if samples and not validation and self.holdout and len(samples) >= FEWEST_TO_SPLIT:
             count = min(max(int(self.holdout * len(samples)), 1), MOST_HELD_BACK)
-            held = held_back(run, model, samples, count, self.seed)
+            last = range(len(samples) - count, len(samples))
+            held = last if state else held_back(run, model, samples, count, self.seed)
             validation = samples.picked(held)
             samples = samples.picked(sorted(set(range(len(samples))) - set(held)))
             record["held_back"] = list(validation.indices)
         record["calibration_samples"] = len(samples or ())
         record["validation_samples"] = len(validation or ())
-        return {"data": Data(samples, validation)}
+        data = Data(samples, validation)
+        if guards and data.scoring:
+            data = self.with_task(run, model, data, state)
+            if self.format is not DataFormat.random:
+                data = replace(data, distinct=sum(len(x or ()) for x in distinct))
+        return {"data": data}
+
+    def with_task(self, run: Run, model: Model, data: Data, state: dict[int, int]) -> Data:
+        sets = [data.calibration, data.validation]
+        sets = [streamed(model, x, state) if x and state else x for x in sets]
+        task = task_for(model, next(filter(None, sets)), state, self.borrowed["model.outputs"])
+        inputs, outputs = model.main.inputs, model.main.outputs
+        run.record["task"] = [
+            {"output": outputs[index].name, "kind": kind.name}
+            | ({"fed_to": inputs[state[index]].name} if index in state else {})
+            for index, kind in task.kinds.items()
+        ]
+        calibration, validation = (x and replace(x, task=task) for x in sets)
+        return Data(calibration, validation)
 
     def open(self, run: Run, prefix: str, model: Model) -> Samples | None:
         """The data set whose keys start with `prefix`, declared to the cache."""

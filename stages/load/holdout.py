@@ -20,6 +20,7 @@ from pipeline.util.workers import each
 
 # Among this many, a plain draw is even enough.
 _ENOUGH = 100
+_COMPARED = 256
 
 
 def held_back(run: Run, model: Model, samples: Samples, count: int, seed: int) -> list[int]:
@@ -41,3 +42,15 @@ def held_back(run: Run, model: Model, samples: Samples, count: int, seed: int) -
     order = run.memo(measure, "confidence")["order"].tolist()
     edges = (step * len(order) // count for step in range(count + 1))
     return sorted(draw.choice(order[start:stop]) for start, stop in pairwise(edges))
+
+
+def without_copies(samples: Samples) -> Samples:
+    """The first of each set of equal samples. A copy among the held-back ones proves nothing."""
+
+    def firsts(some: Samples) -> list[int]:
+        prints = each(lambda sample: hash(tuple(x.tobytes() for x in sample)), some)
+        return sorted({value: at for at, value in reversed([*enumerate(prints)])}.values())
+
+    # A large set is read whole only if a part of it has copies.
+    few = samples.spread(_COMPARED)
+    return samples if len(firsts(few)) == len(few) else samples.picked(firsts(samples))

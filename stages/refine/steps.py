@@ -39,7 +39,11 @@ class Refine(RefineConfig, Stage):
             raise UserError(f"refine.percentile is {self.percentile}. Give above 50, up to 100.")
 
     def run(self, run: Run, recipe: Recipe, data: Data) -> Artifacts:
-        if data.calibration is None or data.scoring is None or _needs_its_pins(run, recipe):
+        if (
+            not (data.calibration and data.scoring)
+            or recipe.trained
+            or _needs_its_pins(run, recipe)
+        ):
             return {"recipe": recipe}
         if self.gates is None and self._gates_cost_time(recipe):
             run.depends_on("no gates")

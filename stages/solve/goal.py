@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -10,8 +11,9 @@ import numpy as np
 from pipeline.config import SolverConfig
 from pipeline.config.stages import BUDGET_KEYS, ERROR_KEYS
 from pipeline.config.tuning import TUNING
-from pipeline.engine.score import Score
+from pipeline.engine.score import Score, decibels
 from pipeline.errors import UserError
+from pipeline.formats.samples import Data
 from pipeline.graph import Array
 from pipeline.plan.solution import ErrorLimit
 
@@ -60,6 +62,20 @@ class Goal(ABC):
         return half
 
 
+def unseen_share(data: Data) -> float:
+    """The share of noise that new data adds, from rare cases and from values beyond the ranges."""
+    return TUNING.unseen_noise / data.distinct if data.distinct else 0.0
+
+
+def expected_sqnr_db(scores: Sequence[Score], data: Data) -> float:
+    """A bound on the worst SQNR that new data can expect, from the scores on all the samples."""
+    signal, noise = (np.vstack([getattr(x, side) for x in scores]) for side in ("signal", "noise"))
+    ratio = noise.mean(0) / (signal.mean(0) + 1e-30)
+    error = (noise - ratio * signal).std(0) / np.sqrt(len(noise))
+    bound = noise.mean(0) * (1 + unseen_share(data)) + error
+    return float(decibels(signal.mean(0), bound).min())
+
+
 def _errors(score: Score) -> Array:
     errors: Array = score.absolute.mean(1, keepdims=True)
     return errors
@@ -103,9 +119,11 @@ class MinSqnr(Goal):
     heavy_tailed = True
 
     def margin(self, score: Score, evaluator: "Evaluator", seen: Score) -> Array:
-        """Return one standard error of the set that spreads more: few samples miss outliers."""
+        """One standard error of the set that spreads more, and room for what neither set holds."""
         spreads = [self.excess(each, evaluator).std(0) for each in (score, seen)]
-        margin: Array = np.maximum(*spreads) / np.sqrt(max(len(score.noise) - 1, 1))
+        error = np.maximum(*spreads) / np.sqrt(max(len(score.noise) - 1, 1))
+        noise = score.noise.mean(0) / (score.signal.mean(0) + 1e-30)
+        margin: Array = error + noise * unseen_share(evaluator.search.data)
         return margin
 
     def excess(self, score: Score, evaluator: "Evaluator") -> Array:
@@ -140,7 +158,25 @@ class Drop(Goal):
         return _rounded_up(score.drop)
 
 
-_KINDS = dict(zip(ERROR_KEYS, (ErrorRatio, MaxError, MinSqnr, Drop, Drop), strict=True))
+class Agreement(Goal):
+    """Bounds the share of the float model's decisions that are kept. It needs no labels."""
+
+    def excess(self, score: Score, evaluator: "Evaluator") -> Array:
+        if math.isnan(score.agreement):
+            raise UserError(
+                f"{self} needs a first output that scores classes, or raw scores or detections."
+            )
+        return self.value - score.agreed[:, None]
+
+    def limit(self, evaluator: "Evaluator") -> ErrorLimit:
+        self.excess(evaluator.narrow, evaluator)  # It refuses outputs without decisions.
+        return ErrorLimit(str(self), "agreement", self.value)
+
+    def reached(self, score: Score, evaluator: "Evaluator") -> float:
+        return math.floor(1000 * score.agreement) / 1000
+
+
+_KINDS = dict(zip(ERROR_KEYS, (ErrorRatio, MaxError, MinSqnr, Drop, Drop, Agreement), strict=True))
 
 
 def goal_of(config: SolverConfig) -> Goal | None:
@@ -148,7 +184,7 @@ def goal_of(config: SolverConfig) -> Goal | None:
     given = {key: getattr(config, key) for key in (*ERROR_KEYS, *BUDGET_KEYS)}
     given = {key: value for key, value in given.items() if value is not None}
     for key, value in given.items():
-        share = key in ("qerror_ratio", "max_wide_share", "max_top1_drop")
+        share = key in ("qerror_ratio", "max_wide_share", "max_top1_drop", "min_agreement")
         if not np.isfinite(value) or (key != "min_sqnr_db" and value < 0) or (share and value > 1):
             raise UserError(f"solver.{key} is {value}. Give {'0 to 1' if share else '0 or more'}.")
     if config.min_speedup == 0:

@@ -82,14 +82,18 @@ class Search:
         scheme = self.recipe.scheme
         self.levels = {n: m for n, m in scheme.levels.items() if m.is_integer or scheme.allow_float}
         """The modes to choose from, by name."""
-        if not self.levels:
+        self.offered = list(self.levels.values())
+        if scheme.float_as_last_resort and not scheme.one_compatible:
+            self.levels.setdefault(32, FLOAT)
+        if not self.offered:
             raise UserError("solver.levels allows only float, and quantize.allow_float is false.")
         self.finest = max(self.levels.values(), key=lambda mode: mode.bits)
         self.smallest = min(self.levels.values(), key=lambda mode: mode.bits[::-1])
         preferred = 4 if scheme.default.level == 4 else 8, 8, 16, *self.levels
         self.narrow = next(self.levels[level] for level in preferred if level in self.levels)
         wider = 16, "weights8", "dynamic8", "weights16"
-        self.wide = next((self.levels[n] for n in wider if n in self.levels), self.finest)
+        plain = max(self.offered, key=lambda mode: mode.bits)
+        self.wide = next((self.levels[n] for n in wider if n in self.levels), plain)
         # XNNPACK runs a result faster than its simulation, unless that has 16-bit operators.
         self.on_runtime = scheme.target.for_speed and 16 not in self.levels
         self._load = scheme.target.runtime.load if self.on_runtime else Session.simulating
@@ -123,7 +127,7 @@ class Search:
     def _allowed(self, mode: Mode) -> set[str]:
         """List the free layers that may have a mode, which must not make one float unasked."""
         recipe, layers = self.recipe, set(self.free)
-        if not all(level.is_integer for level in self.levels.values()):
+        if not all(level.is_integer for level in self.offered) or mode == FLOAT:
             return layers
         return layers - {
             op.layer

@@ -10,6 +10,7 @@ import numpy as np
 from hydra.utils import get_method
 
 from pipeline.config import Side, SolverConfig
+from pipeline.config.tuning import TUNING
 from pipeline.engine.score import Metric
 from pipeline.errors import UserError
 from pipeline.formats.samples import Data
@@ -24,7 +25,7 @@ from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
 from stages.solve.failure import out_of_reach
-from stages.solve.goal import ErrorRatio, Goal, goal_of
+from stages.solve.goal import ErrorRatio, Goal, expected_sqnr_db, goal_of
 from stages.solve.hooks import DumpingHook, Hook, ProgressHook
 from stages.solve.search import Search
 
@@ -102,6 +103,12 @@ class Solver(SolverConfig, Stage):
         )
         costs = self.costs(run, recipe)
         goal = goal_of(self) or (None if budget else self.default_goal())
+        if goal and data.distinct is not None and data.distinct < TUNING.fewest_samples:
+            raise UserError(
+                f"{goal} cannot be confirmed on {data.distinct} different sample(s). It needs "
+                f"{TUNING.fewest_samples}, and about 100 are best. Add samples, or use solver=none "
+                "without a goal, whose result is not confirmed."
+            )
         if recipe.widened and budget and budget.broken(budget.spent(recipe.build({}))):
             # The user's budget comes before refinement's wide operators.
             recipe = replace(recipe, widened=dict.fromkeys(recipe.widened, recipe.scheme.default))
@@ -126,6 +133,9 @@ class Solver(SolverConfig, Stage):
                 hook.end_solver(recipe.layers(layers), error)
         if not math.isnan(error):
             search.record["calibration_mae"] = error
+            if data.distinct and data.validation:
+                scores = [side.score(layers) for side in (search.calibration, search.held_back)]
+                search.record["expected_sqnr_db"] = expected_sqnr_db(scores, data)
         if self.min_speedup:  # The other budgets are confirmed on the written file.
             search.require_room(layers)
         return {"solution": replace(search.solution(layers), limit=self.limit(search, layers))}

@@ -10,6 +10,7 @@ from tests.support.in_memory import deployed
 from tests.support.nets import RELU, Net, save
 
 ROW = 1, 8
+PLAIN_OUTPUT = "model.outputs={0:plain}"  # These loops settle, and leave little variation.
 
 
 def sqnr(expected, actual):
@@ -103,7 +104,7 @@ def check_nested_loops(run, tmp_path, settings):
     main = n.graph(loop(n, n.dense(n.input(*ROW), 8), DType.int32, 1))
     loops = *loop_graphs(DType.int32, 2, outer), *loop_graphs(DType.int32, 3, recur)
     model = Model((main, *loops, branch("first", 1, 1), branch("later", 2, 2)))
-    outcome = run(*save(tmp_path, model, n.samples(20)), *settings)
+    outcome = run(*save(tmp_path, model, n.samples(20)), *settings, PLAIN_OUTPUT)
     assert outcome.sqnr > 25 and "float_operators" not in outcome.result
     assert [x for g in outcome.model.graphs for x in are_integer(g)] == [True] * 4
 
@@ -137,7 +138,7 @@ def with_variable_tensor():
 def check_carried_state(run, tmp_path, build, settings):
     model, n = build()
     samples = n.samples(40)
-    outcome = run(*save(tmp_path, model, samples), *settings)
+    outcome = run(*save(tmp_path, model, samples), *settings, PLAIN_OUTPUT)
     assert outcome.sqnr > 20 and all(are_integer(outcome.model.main))
     assert not any("branch" in note or "VARIABLE" in note for note in outcome.result["notes"])
     sessions = Session.simulating(model), deployed(outcome.model)

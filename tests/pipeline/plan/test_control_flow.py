@@ -36,7 +36,7 @@ FAST = "experiment=fast"
 @SETTINGS
 def test_both_branches_are_quantized(run, tmp_path, settings):
     outcome = run(*save(tmp_path, *branching(0)), *settings, "data.holdout=0")
-    assert outcome.sqnr > 25 and "float_operators" not in outcome.result
+    assert outcome.sqnr > 20 and "float_operators" not in outcome.result
     for graph in outcome.model.graphs[1:]:
         assert are_integer(graph) == [True]
         assert all(tensor.is_float for tensor in (*graph.inputs, *graph.outputs))

@@ -342,14 +342,18 @@ def test_a_recorded_model_without_data_needs_no_solver(run, tmp_path, files, sol
 
 
 @SOLVERS
-def test_one_sample_is_enough(run, tmp_path, solver):
-    outcome = run(*spiky(tmp_path, count=1)[:2], solver, "solver.min_sqnr_db=25")
-    assert outcome.sqnr >= 25 and outcome.result["error"]["split"] == "calibration"
+def test_too_few_different_samples_confirm_no_goal(run, tmp_path, solver):
+    for count, copies in (1, 1), (9, 1), (2, 20):
+        files = spiky(tmp_path, x0=np.tile(Net().normal(count, 1, 64), (copies, 1, 1)))
+        assert f"on {count} different sample(s). It needs 10" in refused(
+            run, tmp_path, *files, solver
+        )
+    assert run(*files, "solver=none", "dump.min_sqnr_db=null").path.exists()
 
 
 @SOLVERS
 def test_the_goal_is_held_on_the_validation_samples(run, tmp_path, solver):
-    files = *spiky(tmp_path), solver, "target=circle", "solver.min_sqnr_db=25"
+    files = *spiky(tmp_path), solver, "target=circle", "solver.min_sqnr_db=25", INTEGERS
     for name, gain in (("like", 0.7), ("unlike", 30)):
         np.savez(tmp_path / f"{name}.npz", x0=Net(5).normal(30, 1, 64, std=gain))
     error = run(*files, f"data.validation_path={tmp_path}/like.npz").result["error"]

@@ -77,6 +77,7 @@ def test_such_a_mode_gets_calibrated_rounding(run, tmp_path, level):
     n = Net()
     rows = n.normal(200, 1, 4) @ n.normal(4, 64) + 1
     files = *n.save(tmp_path, n.dense(n.input(1, 64), 32), x0=rows), f"solver.levels=[{level}]"
+    files = *files, "dump.min_sqnr_db=null"
     assert run(*files, "solver=none").sqnr > run(*files, "solver=none", PLAIN).sqnr + 6
 
 
