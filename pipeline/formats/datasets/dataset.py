@@ -11,11 +11,15 @@ import numpy as np
 from pipeline.errors import UserError, some
 from pipeline.formats.datasets.binding import bind, labels_key
 from pipeline.formats.datasets.inputs import Input, Inputs, Shape, Unfit
+from pipeline.formats.datasets.labels import checked_classes
 from pipeline.formats.datasets.storage import Spill
 from pipeline.formats.samples import Sample, Samples
 from pipeline.graph import Array
 from pipeline.util.progress import track
 from pipeline.util.workers import each
+
+# More samples than this take days to calibrate on.
+MOST_TAKEN = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ def blaming(where: str, index: int, name: str = "") -> Iterator[None]:
         yield
     except Unfit as fault:
         raise UserError(f"{where}: sample {index}{name and f' ({name})'} {fault}") from fault
+    except MemoryError as error:
+        raise UserError(f"{where}: sample {index} does not fit in memory. {error}") from error
 
 
 def stacked(
@@ -103,8 +109,13 @@ def samples_of(dataset: Dataset, inputs: Inputs, most: int | None = None) -> Sam
             f"{dataset.where} has {len(dataset.labels)} labels for {dataset.count} samples. "
             "Give one for each sample, or none."
         )
+    if min(dataset.count, most or dataset.count) > MOST_TAKEN:
+        raise UserError(
+            f"{dataset.where} holds {dataset.count:,} samples, and a run takes at most "
+            f"{MOST_TAKEN:,}. Set data.count; a few hundred are enough."
+        )
     first = dataset.sample(0)
-    dataset = replace(dataset, labels=_labels(dataset))
+    dataset = replace(dataset, labels=checked_classes(_labels(dataset), inputs, dataset.where))
     if (size := inputs.rows_per_sample([values.shape for values in first])) > 1:
         dataset = _in_batches(dataset, inputs, size)
 
@@ -167,8 +178,8 @@ def _in_batches(dataset: Dataset, inputs: Inputs, size: int) -> Dataset:
 def _labels(dataset: Dataset) -> Array | Sequence[Array] | None:
     """Load class numbers into memory, as integers. Larger labels, such as masks, stay on disk."""
     labels = dataset.labels
-    if labels is None:
-        return None
+    if labels is None or dataset.count > MOST_TAKEN:
+        return labels
     if np.size(labels[0]) != 1:
         if not dataset.slow:
             return labels

@@ -22,7 +22,7 @@ _FILES = {
 }
 _STARTS = {b"PK\3\4": DataFormat.npz, b"\x93NUM": DataFormat.npy, b"\x89HDF": DataFormat.h5}
 # Beside samples, these are notes and labels.
-_TEXT = {".txt", ".md", ".csv", ".json", ".yaml", ".py"}
+_TEXT = {".txt", ".md", ".csv", ".json", ".yaml", ".py", ".yml", ".xml", ".jsonl", ".tsv"}
 
 
 def names_function(text: str) -> bool:
@@ -46,6 +46,11 @@ def _kind_of(path: Path) -> DataFormat:
     return _IN_FOLDERS.get(path.suffix.lower(), DataFormat.dir)
 
 
+def _base(path: Path) -> str:
+    """Return the name that a photo shares with its annotations, as in a.jpg and a.jpg.pts."""
+    return path.name.partition(".")[0]
+
+
 def sample_files(folder: Path, files: Sequence[Path], kind: DataFormat) -> list[Path]:
     if kind is not DataFormat.dir:
         return [path for path in files if _kind_of(path) is kind]
@@ -53,9 +58,16 @@ def sample_files(folder: Path, files: Sequence[Path], kind: DataFormat) -> list[
     return [path for path in top if path.suffix.lower() not in _TEXT] or top
 
 
-def folder_format(files: Sequence[Path]) -> DataFormat:
-    """Return the format that most of a folder's files have."""
-    kinds = Counter(_kind_of(path) for path in files if path.suffix.lower() not in _TEXT)
+def folder_format(folder: Path, files: Sequence[Path]) -> DataFormat:
+    """Return the format that most of a folder's files have, leaving out annotations."""
+    photos = {_base(path) for path in files if _kind_of(path) is DataFormat.images}
+
+    def may_be_raw(path: Path) -> bool:
+        return path.parent == folder and not (path.suffix.lower() in _TEXT or _base(path) in photos)
+
+    kinds = Counter(
+        _kind_of(p) for p in files if _kind_of(p) is not DataFormat.dir or may_be_raw(p)
+    )
     return max(
         kinds, key=lambda kind: (kinds[kind], kind is not DataFormat.dir), default=DataFormat.dir
     )

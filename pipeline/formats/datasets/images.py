@@ -13,6 +13,7 @@ from pipeline.config.data import ChannelOrder
 from pipeline.errors import UserError
 from pipeline.formats.datasets.dataset import Dataset
 from pipeline.formats.datasets.inputs import Input, Inputs, Unfit
+from pipeline.formats.datasets.pixel_depth import PixelDepth
 from pipeline.formats.datasets.preprocessing import Preprocessing, Resize
 from pipeline.graph import Array
 
@@ -27,11 +28,12 @@ def open_images(folder: Path, files: Sequence[Path], inputs: Inputs, how: Prepro
             "Save an .npz with an array for each input."
         )
     feeders = [_Feeder.of(item, how) for item in inputs]
+    depth = PixelDepth(files, inputs.note)
 
     def read(index: int) -> list[Array]:
         try:
             with Image.open(files[index]) as stored:
-                image = ImageOps.exif_transpose(stored)
+                image = depth.leveled(ImageOps.exif_transpose(stored), stored.format)
                 return [feeder.values(image) for feeder in feeders]
         except _DAMAGE as error:
             raise Unfit(f"cannot be read as an image: {error}. Remove or replace it.") from error
@@ -74,9 +76,7 @@ class _Feeder:
         return _Feeder(how, height, width, channels, first, whole)
 
     def values(self, image: Image.Image) -> Array:
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip.
-            image = Image.fromarray(np.asarray(image, np.float32) / 257)
-        elif image.mode != "F":
+        if image.mode != "F":
             # Pillow wants a palette's transparency resolved first.
             image = image.convert("RGBA") if image.mode == "P" else image
             image = image.convert(_MODES[self.channels])

@@ -1,4 +1,4 @@
-"""Reads class labels for the files of a folder: from a CSV table, or from their subfolders."""
+"""Reads class labels from a CSV table or from subfolders, and holds labels to the model."""
 
 import csv
 import io
@@ -29,7 +29,7 @@ def folder_labels(folder: Path, files: Sequence[Path], inputs: Inputs) -> Array 
     if loose := [own[0] for own in parts if len(own) == 1]:
         inputs.note(f"{folder} gives no labels, since {some(loose, 3)} is in no class's subfolder.")
         return None
-    return _numbered([own[0] for own in parts], inputs, folder)
+    return numbered([own[0] for own in parts], inputs, folder)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def read_table(
     if column is None:
         inputs.note(f"{table} gives no labels, since no column is headed 'label'.")
         return samples, None
-    labels = _numbered([label_of[path] for path in samples], inputs, table)
+    labels = numbered([label_of[path] for path in samples], inputs, table)
     odd = [row for row, file in body.values() if _whole(label_of[file]) is None]
     if labels is None and 2 * len(odd) <= len(body):
         raise UserError(
@@ -156,17 +156,40 @@ def _whole(label: str) -> int | None:
     return int(number) if number.is_integer() else None
 
 
-def _numbered(labels: list[str], inputs: Inputs, where: Path) -> Array | None:
+def numbered(labels: list[str], inputs: Inputs, where: Path) -> Array | None:
     """Number the labels. Class names count in sorted order, as in Keras and torchvision."""
     if None not in (numbers := list(map(_whole, labels))):
         return np.array(numbers)
     order = {name: number for number, name in enumerate(sorted(set(labels)))}
-    outputs = inputs.model.main.outputs
-    classes = outputs[0].shape[-1] if outputs and outputs[0].shape else 0
-    if len(order) != classes:
+    if len(order) != (classes := _classes(inputs)):
         inputs.note(
             f"The labels of {where} are not used: they name {len(order)} classes "
             f"({some(order, 3)}), and the model has {classes}. Label by class number instead."
         )
         return None
     return np.array([order[label] for label in labels])
+
+
+def _classes(inputs: Inputs) -> int:
+    outputs = inputs.model.main.outputs
+    return outputs[0].shape[-1] if outputs and outputs[0].shape else 0
+
+
+def checked_classes(
+    labels: Array | Sequence[Array] | None, inputs: Inputs, where: str
+) -> Array | Sequence[Array] | None:
+    """Turn whole numbers that are not the model's classes into floats, which give no top-1.
+
+    A user's metric still gets them, since they may be counts or identities.
+    """
+    classes = _classes(inputs)
+    if not isinstance(labels, np.ndarray) or labels.dtype.kind not in "iu" or classes < 2:
+        return labels
+    low, high = labels.min(), labels.max()
+    if low >= 0 and high < classes:
+        return labels
+    inputs.note(
+        f"The labels of {where} give no top-1 accuracy: they run from {low} to {high}, and the "
+        f"model's classes from 0 to {classes - 1}." + " Subtract 1." * ((low, high) == (1, classes))
+    )
+    return labels.astype(np.float64)

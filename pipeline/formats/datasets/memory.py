@@ -118,6 +118,13 @@ def unpacked(sample: Any, inputs: Inputs, where: str) -> tuple[list[Array], Arra
 
 
 def open_noise(inputs: Inputs, number: int, seed: int) -> Dataset:
+    size = number * sum(item.tensor.size * item.dtype.numpy.itemsize for item in inputs)
+    if number > MOST_SAMPLES or size > MOST_BYTES:
+        raise UserError(
+            f"data=random would make {number:,} samples, {size / 2**30:,.1f} GiB in all, and the "
+            f"limit is {MOST_SAMPLES:,} samples or {MOST_BYTES >> 30} GiB. Lower data.count."
+        )
+
     def read(index: int) -> list[Array]:
         random = np.random.default_rng([seed % 2**64, index])
         return [_noise(item, random) for item in inputs]

@@ -69,7 +69,7 @@ def _open_folder(folder: Path, request: Request, inputs: Inputs) -> tuple[Datase
     own = next((p for p in listed if p.parent == folder and p.name.lower() == "labels.csv"), None)
     table = request.labels_file or own
     listed = [p for p in listed if p != own and not (table and p.absolute() == table.absolute())]
-    kind = detect.folder_format(listed) if kind is DataFormat.auto else kind
+    kind = detect.folder_format(folder, listed) if kind is DataFormat.auto else kind
     if not (files := detect.sample_files(folder, listed, kind)):
         raise UserError(f"{request.key}: the folder {folder} holds no samples.")
     labels = None

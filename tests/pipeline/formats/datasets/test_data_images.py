@@ -151,7 +151,7 @@ def test_a_broken_image_is_named(tmp_path):
 def test_subfolders_give_labels_or_a_note(tmp_path, names, expected):
     samples, run = loading(MODEL, write(tmp_path, *names), scale=1)
     assert labels(samples) == expected
-    assert bool(run.notes) == (None in expected)
+    assert bool(run.notes) == (not set(expected) <= {0, 1, 2})
 
 
 TABLES = {
@@ -217,7 +217,7 @@ def test_images_give_the_model_of_their_arrays(tmp_path, run):
     pixels = np.random.default_rng(0).integers(0, 256, (12, 8, 8, 3), np.uint8)
     model, data = classifier(tmp_path, x0=pixels * (1 / 255) - 0.5)
     for index, image in enumerate(pixels):
-        write(tmp_path / "my images", f"{index}/a.png", pixels=image)
+        write(tmp_path / "my images", f"{min(index, 9)}/{index}.png", pixels=image)
     keys = f"data.path={tmp_path / 'my images'}", "data.scale=1/255", "data.mean=[0.5,0.5,0.5]"
     outcome = run(model, *keys, "experiment=fast")
     assert outcome.path.read_bytes() == run(model, data, "experiment=fast").path.read_bytes()

@@ -49,7 +49,7 @@ def test_hdf5_records_are_read_in_numeric_order(tmp_path, form):
 
 @pytest.mark.parametrize("options", [{}, {"compression": "gzip", "chunks": True}])
 def test_hdf5_may_hold_an_array_for_each_input(tmp_path, monkeypatch, options):
-    monkeypatch.setattr(hdf5, "CHUNK_BYTES", 50)
+    monkeypatch.setattr(hdf5, "BLOCK_BYTES", 50)
     with h5py.File(tmp_path / "data.h5", "w") as file:
         for name, values in zip(("x", "ids", "keep", "labels"), (*COLUMNS, range(12)), strict=True):
             file.create_dataset(name, data=values, **options)
