@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from pipeline.config.tuning import TUNING
+from pipeline.errors import UserError
 from pipeline.graph import Array
 
 Linear = dict[int, float]
 """Coefficients by variable. Variable 0 is the constant 1."""
 ONE: Linear = {0: 1.0}
+# The statuses with which HiGHS has answered. The last is that of its limit on nodes.
+_ANSWERS = "kOptimal", "kInfeasible", "kUnboundedOrInfeasible", "kSolutionLimit"
 
 
 def combined(terms: Iterable[tuple[float, Linear]]) -> Linear:
@@ -87,6 +91,13 @@ class System:
         values = np.array([value for row in rows for value in row.values()])
         bounds = np.full(len(rows), -np.inf), np.zeros(len(rows))
         highs.addRows(len(rows), *bounds, len(values), starts[:-1], variables, values)
-        highs.run()
+        # HiGHS fixes its thread count for each calling thread, and the caller may use it too.
+        with ThreadPoolExecutor(1) as own:
+            own.submit(highs.run).result()
+        if (status := highs.getModelStatus()).name not in _ANSWERS:
+            raise UserError(
+                f"HiGHS could not choose the modes: {highs.modelStatusToString(status)}. "
+                "solver=bisection does without it."
+            )
         solution = highs.getSolution()
         return self.completed(np.array(solution.col_value)) if solution.value_valid else None
