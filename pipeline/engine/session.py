@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,31 +11,26 @@ from typing import Any
 import numpy as np
 
 from pipeline.analysis.control_flow import has_variables, is_stateful
+from pipeline.engine.failures import DELEGATE, failure
 from pipeline.engine.simulation import lower
-from pipeline.errors import UserError
 from pipeline.formats.flatbuffer.writer import serialize
 from pipeline.graph import Array, DType, Graph, Grid, Model, Operator, Tensor
 from pipeline.graph.arithmetic import round_onto
 from pipeline.graph.builder import Builder
+from pipeline.util.workers import interruptibly
 
 _starting = threading.Lock()
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, ValueError) as error:
-        raise UserError(f"LiteRT cannot run the model: {' '.join(str(error).split())}") from error
+_FAULTS = RuntimeError, ValueError, MemoryError
 
 
 class Session:
     """Runs a model on real values, whatever the types of its inputs and outputs."""
 
-    def __init__(self, model: Model, *, delegate: bool = True) -> None:
+    def __init__(self, model: Model, *, delegate: bool = True, simulated: bool = False) -> None:
         """Run a LiteRT model as it is, on XNNPACK or on the built-in kernels."""
         graph = self.graph = model.main
-        self._delegate = delegate
+        self._delegate, self._simulated = delegate, simulated
+        self._loops = any(op.code == "WHILE" for op in model.operators)
         self._fetched = [t for t in dict.fromkeys(graph.outputs) if not t.is_constant]
         self._stateful, self._has_variables = is_stateful(model), has_variables(model)
         self._content = serialize(model.calling(replace(graph, outputs=tuple(self._fetched))))
@@ -47,12 +41,29 @@ class Session:
         model: Model, graph: Graph | None = None, rounding: Mapping[Tensor, Grid] | None = None
     ) -> "Session":
         """Run any model, or one graph over its tensors, in float with rounding."""
-        return Session(lower(model.calling(graph or model.main), rounding))
+        return Session(lower(model.calling(graph or model.main), rounding), simulated=True)
 
-    @_explained()
     def run(self, inputs: Sequence[Array], *, resume: bool = False) -> list[Array]:
         """Run one sample. A stateful model starts afresh, or resumes this thread's last run."""
-        local, shapes = self._local, [values.shape for values in inputs]
+        shapes = [values.shape for values in inputs]
+        try:
+            return self._run(inputs, shapes, resume=resume)
+        except _FAULTS as error:
+            cause = self._behind_delegate(shapes) if DELEGATE in str(error) else None
+            raise failure(cause or error, self.graph, simulated=self._simulated) from error
+
+    def _behind_delegate(self, shapes: list[tuple[int, ...]]) -> Exception | None:
+        """Ask the built-in kernels what is wrong, since XNNPACK does not say which operator is."""
+        try:
+            self._allocated(shapes, delegate=False)
+        except _FAULTS as error:
+            return error
+        return None
+
+    def _run(
+        self, inputs: Sequence[Array], shapes: list[tuple[int, ...]], *, resume: bool
+    ) -> list[Array]:
+        local = self._local
         # Only a new interpreter resets resource variables.
         if getattr(local, "shapes", None) != shapes or (self._has_variables and not resume):
             local.interpreter, local.shapes = self._allocated(shapes), shapes
@@ -64,7 +75,12 @@ class Session:
             interpreter.set_tensor(index, round_onto(values, grid) if grid else values)
         if self._stateful and not resume:
             interpreter.reset_all_variables()
-        interpreter.invoke()
+        if self._loops:
+            local.shapes = None  # An interrupted interpreter is still busy, and is not used again.
+            interruptibly(interpreter.invoke)
+            local.shapes = shapes
+        else:
+            interpreter.invoke()
         outputs = {}
         for index, tensor in zip(local.outputs, self._fetched, strict=True):
             values = np.asarray(interpreter.get_tensor(index))
@@ -104,8 +120,8 @@ class Session:
         # What reads only constants runs once.
         return [op for op in left if not all(tensor.is_constant for tensor in op.operands)]
 
-    def _allocated(self, shapes: list[tuple[int, ...]]) -> Any:
-        interpreter = _interpreter(self._delegate, model_content=self._content)
+    def _allocated(self, shapes: list[tuple[int, ...]], *, delegate: bool = True) -> Any:
+        interpreter = _interpreter(delegate and self._delegate, model_content=self._content)
         if shapes != [tensor.shape for tensor in self.graph.inputs]:
             for details, shape in zip(interpreter.get_input_details(), shapes, strict=True):
                 interpreter.resize_tensor_input(details["index"], shape)
@@ -115,8 +131,10 @@ class Session:
 
 def load_file(path: Path, *, delegate: bool) -> None:
     """Raise a `UserError` if LiteRT rejects a file. The file is mapped, not copied."""
-    with _explained():
+    try:
         _interpreter(delegate, model_path=str(path)).allocate_tensors()
+    except _FAULTS as error:
+        raise failure(error) from error
 
 
 def _interpreter(delegate: bool, **model: object) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pipeline.analysis.divisors import positive_divisors
+from pipeline.engine.loops import with_bounded_loops
 from pipeline.graph import DType, Graph, Grid, Model, Operator, Tensor, Trait
 from pipeline.graph.builder import Builder
 from pipeline.graph.operator import Activation
@@ -24,7 +25,7 @@ def lower(model: Model, rounding: Mapping[Tensor, Grid] | None = None) -> Model:
     """Build the float model. `rounding` adds grids to float tensors; int32 ones do not clip."""
     dynamic = model.format.rounds_hybrid_inputs
     graphs = tuple(_Lowering(graph, rounding or {}, dynamic).run() for graph in model.graphs)
-    return Model(graphs)
+    return with_bounded_loops(Model(graphs))
 
 
 def _as_float(tensor: Tensor) -> Tensor:
@@ -90,7 +91,9 @@ class _Lowering:
         elif op.has(Trait.CONVERTS) and op.operands[0].is_float:
             b.map("MUL", op.operands[0], 1.0, into=op.outputs[0])
         elif op.code in LOWERINGS:
-            LOWERINGS[op.code](b, op)
+            parts = Builder(op.layer)
+            LOWERINGS[op.code](parts, op)
+            b.operators += parts.operators
         elif op.layout:
             b.operators.append(with_bias(op))
         else:

@@ -14,7 +14,7 @@ from pipeline.util.ordering import stable_order
 
 MAX_RANK = 16
 _POSITIVE = range(1, 2**20)
-# The values that an option may have, in whichever table.
+# The values that an option may have, in whichever table. StableHLO's namesakes are lists.
 _VALUES = {
     **dict.fromkeys(("strideD", "strideH", "strideW", "blockSize"), _POSITIVE),
     **dict.fromkeys(("dilationDFactor", "dilationHFactor", "dilationWFactor"), _POSITIVE),
@@ -77,7 +77,7 @@ def _sorted(graph: Graph) -> Graph:
 def operator_fault(op: Operator) -> str:
     """What is wrong with an operator, as the rest of a sentence about it, or nothing."""
     for name, value in op.options.fields.items() if op.options else ():
-        if name in _VALUES and value not in _VALUES[name]:
+        if name in _VALUES and not np.ndim(value) and value not in _VALUES[name]:
             return f"has the option {name} = {value}"
     if op.info.inputs is None:
         return ""

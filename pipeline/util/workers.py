@@ -8,7 +8,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import TypeVar
 
@@ -44,13 +44,37 @@ def each(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Resu
         return
 
     def batch(start: int) -> list[Result]:
-        return [work(items[i]) for i in range(start, min(start + size, len(items)))]
+        _inside.abandoned = abandoned
+        indices = range(start, min(start + size, len(items)))
+        return [work(items[i]) for i in indices if not abandoned.is_set()]
 
+    abandoned = threading.Event()
     size = min(4, -(-len(items) // (4 * threads)))
     pending: deque[Future[list[Result]]] = deque()
-    for start in range(0, len(items), size):
-        pending.append(_pool(threads, os.getpid()).submit(batch, start))
-        if len(pending) > 2 * threads:
+    try:
+        for start in range(0, len(items), size):
+            pending.append(_pool(threads, os.getpid()).submit(batch, start))
+            if len(pending) > 2 * threads:
+                yield from pending.popleft().result()
+        while pending:
             yield from pending.popleft().result()
-    while pending:
-        yield from pending.popleft().result()
+    finally:
+        abandoned.set()
+
+
+def interruptibly(call: Callable[[], Result]) -> Result:
+    """Make a long native call on a thread of its own, which Ctrl-C leaves behind."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    while wait([outcome], timeout=0.1).not_done:
+        # Only the main thread gets the interrupt. A worker learns of it from `each`.
+        if hasattr(_inside, "abandoned") and _inside.abandoned.is_set():
+            raise CancelledError
+    return outcome.result()
