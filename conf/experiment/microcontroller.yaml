@@ -5,10 +5,10 @@ defaults:
   - override /target: litert
 
 quantize:
-  output_model_dtype: int8
   input_type: int8
   output_type: int8
   allow_float: false
+  follow_metadata: false
 solver:
   levels: [8]
 dump:

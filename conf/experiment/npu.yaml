@@ -5,7 +5,6 @@ defaults:
   - override /target: circle
 
 quantize:
-  output_model_dtype: uint8
   granularity: channel
   input_type: uint8
   output_type: uint8

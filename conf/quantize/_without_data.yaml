@@ -1,6 +1,7 @@
 # @package _global_
 # Shared by the algorithms that work on the model alone.
 defaults:
+  - override /refine: none
   - override /solver: none
 
 calibrate:
@@ -8,6 +9,6 @@ calibrate:
 propagate:
   enabled: false
 refine:
-  enabled: false
+  _target_: stages.quantize.data_free.NoRefinement
 solver:
   enabled: false

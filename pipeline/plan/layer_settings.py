@@ -78,6 +78,13 @@ def _mode(entry: Mapping[str, Any], target: Target, default: Mode) -> Mode:
     if "granularity" in entry:
         granularity = Granularity.parse(entry["granularity"], where)
     bits = 4 if dtype is default.activations and has_int4(default) else 8
+    # A solver's file gives every layer its weight_bits if the default has 4.
+    listed = entry.get("weight_bits") == 8 and has_int4(default)
+    if dtype is DType.float32 and "weight_bits" in entry and not listed:
+        raise UserError(
+            f"{where}: float32 takes no weight_bits. For float activations over integer weights, "
+            "give the dtype dynamic4, dynamic8 or weights8, on target=litert."
+        )
     try:
         return target.mode(dtype, granularity, entry.get("weight_bits", bits))
     except UserError as error:

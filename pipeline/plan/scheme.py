@@ -68,7 +68,8 @@ class Scheme:
         on_grid = config.algorithm is Algorithm.QuantizeDequantizeWeights
         listed = allowed_levels(levels, target)
         floats = [target.levels[level] for level in listed if not target.levels[level].is_integer]
-        if floats and len(floats) == len(listed) and not (config.output_model_dtype or file.dtype):
+        _check_listed(config, default, listed, integers=len(floats) < len(listed))
+        if floats and len(floats) == len(listed) and not file.dtype:
             default = floats[0]
         mixed = config.allow_float and bool(floats or not listed)
         # Slow integer kernels are for those who ask for integers alone, or go on to edit them.
@@ -101,6 +102,24 @@ def allowed_levels(given: Sequence[Any] | None, target: Target) -> list[Level]:
     if given == [] or not wanted <= target.levels.keys():
         raise UserError(f"solver.levels is {given}. target={target.name} runs {[*target.levels]}.")
     return [level for level in target.levels if level in wanted]
+
+
+def _check_listed(
+    config: QuantizeConfig, mode: Mode, listed: list[Level], *, integers: bool
+) -> None:
+    """Refuse a key that asks for a mode which `solver.levels` leaves out."""
+    if not listed or mode.level in listed:
+        return
+    asked = {
+        "weight_bits": config.weight_bits != 8,
+        "output_model_dtype": config.output_model_dtype,
+        "granularity": config.granularity is Granularity.layer and not integers,
+    }
+    if key := next((key for key, given in asked.items() if given), None):
+        raise UserError(
+            f"quantize.{key}={getattr(config, key)} asks for level {mode.level}, but solver.levels "
+            f"is [{', '.join(map(str, listed))}]. Set solver.levels=[{mode.level}], or unset it."
+        )
 
 
 def _weights_mode(config: QuantizeConfig, target: Target) -> Mode:

@@ -52,6 +52,8 @@ class Target(Stage):
     """QUANTIZE overflows on a value that is more steps than this from zero."""
     keeps_output_names = False
     """Whether a converted output takes the name that the source's output has."""
+    serves_tasks = False
+    """Whether MediaPipe's tasks load its results, and go by the metadata in them."""
 
     times: TimeTable | None = None
     """Predicts how long its runtime takes. Without it, solvers minimize a count of the work."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from itertools import pairwise
 from pathlib import Path
+from typing import ClassVar
 
 from pipeline.config import Algorithm, QuantizeConfig
 from pipeline.edits.edit import Edit
@@ -33,6 +34,7 @@ KEYS: dict[Algorithm, tuple[str, ...]] = {
     Algorithm.QuantizeWithMinMax: (
         *_LAYER_KEYS,
         *("input_type", "output_type", "TF_style_maxpool", "save_min_max", "allow_float"),
+        "follow_metadata",
     ),
 }
 """The `quantize.*` keys that each algorithm reads."""
@@ -42,7 +44,7 @@ KEYS: dict[Algorithm, tuple[str, ...]] = {
 class Chain(QuantizeConfig, Stage):
     """This base of the quantize stages checks the algorithms, and gives `dump` their edits."""
 
-    unkeyed = ("quant_config",)
+    unkeyed: ClassVar[tuple[str, ...]] = ("quant_config",)
 
     def __post_init__(self) -> None:
         self.check_order()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pipeline.config import RefineConfig
 from pipeline.config.stages import BUDGET_KEYS, ERROR_KEYS
 from pipeline.config.tuning import TUNING
 from pipeline.errors import UserError
@@ -14,16 +15,29 @@ from pipeline.plan.scheme import Scheme
 from pipeline.plan.solution import Solution
 from pipeline.plan.weights import with_stored_weights
 from pipeline.run.context import Run
-from pipeline.stage import Artifacts
+from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
 from stages.quantize.chain import EDITS, Chain
+from stages.quantize.idle_keys import idle_keys
+
+
+@dataclass
+class NoRefinement(RefineConfig, Stage):
+    """This stage stands in the `refine` group of these algorithms, to refuse `refine=full`."""
+
+    def check(self) -> None:
+        raise UserError(
+            "Refinement goes with quantize=QuantizeWithMinMax, as the other algorithms work on the "
+            "model alone. Use refine=none; or, for refined weights under float activations, "
+            "QuantizeWithMinMax with solver.levels=[weights8] on target=litert."
+        )
 
 
 @dataclass
 class DataFree(Chain):
     """This stage makes the solution itself, as these algorithms leave nothing to search for."""
 
-    borrows = ("solver",)
+    borrows = ("solver", "calibrate", "propagate", "refine")
     checks = needs = ("source", "model", "target")
     makes = ("solution", "edits")
 
@@ -37,6 +51,16 @@ class DataFree(Chain):
                 "Solvers go with quantize=QuantizeWithMinMax; dump.min_sqnr_db sets a floor here."
             )
 
+    def refuse_idle_keys(self) -> None:
+        """Refuse the keys of the stages that do not run."""
+        # experiment=one sets ONE's calibration, whatever the algorithm.
+        groups = {g: keys for g, keys in self.borrowed.items() if self.guards or g != "calibrate"}
+        for key, _ in idle_keys(groups):
+            raise UserError(
+                f"{key} has no effect on quantize={self.algorithm}, which works on the model "
+                "alone. It goes with quantize=QuantizeWithMinMax."
+            )
+
     def start(self, source: Model, model: Model) -> Model:
         """Return the model to begin with: the source for an edit, or else the float model."""
         if self.algorithm in EDITS:
@@ -46,6 +70,7 @@ class DataFree(Chain):
 
     def check(self, source: Model, model: Model, target: Target) -> None:
         self.refuse_solver()
+        self.refuse_idle_keys()
         start = self.start(source, model)
         if sparse := next((t for t in start.tensors if t.is_sparse and t.is_quantized), None):
             raise UserError(

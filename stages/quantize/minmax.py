@@ -2,27 +2,49 @@
 
 from dataclasses import dataclass
 
-from pipeline.graph import Model
+from pipeline.config import Algorithm
+from pipeline.edits.edit import Edit
+from pipeline.edits.task_inputs import task_edits
+from pipeline.errors import UserError
+from pipeline.graph import DType, Model
 from pipeline.plan.ranges import Ranges
 from pipeline.plan.recipe import Recipe
+from pipeline.plan.scheme import Scheme, allowed_levels
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts
 from pipeline.targets import Target
 from stages.quantize.chain import Chain
+from stages.quantize.idle_keys import idle_keys
 
 
 @dataclass
 class QuantizeWithMinMax(Chain):
     """This stage makes the recipe that refinement and the solver then work on."""
 
-    borrows = ("solver.levels",)
+    borrows = ("solver.levels", "solver.searches", "calibrate", "refine")
+    unkeyed = (*Chain.unkeyed, "solver.searches", "calibrate", "refine")
     checks = ("model", "target")
     needs = ("model", "target", "ranges")
     makes = ("recipe", "edits")
 
     def check(self, model: Model, target: Target) -> None:
         self.check_algorithms(model, target)
+        self.all_edits(model, self.scheme(model, target))
+        levels = allowed_levels(self.borrowed["solver.levels"], target)
+        searches_lower = self.borrowed["solver.searches"] and {4, 8} & set(levels)
+        if self.output_model_dtype is DType.int16 and searches_lower:
+            raise UserError(
+                f"quantize.output_model_dtype=int16 has no effect with solver.levels={levels}: "
+                "the search starts from the narrowest level. Use solver.levels=[16] or solver=none."
+            )
+
+    def all_edits(self, model: Model, scheme: Scheme) -> tuple[Edit, ...]:
+        for_tasks = self.follow_metadata and Algorithm.ConvertToFakeQuantizedModel not in self.then
+        return (*task_edits(model, scheme), *self.edits) if for_tasks else self.edits
 
     def run(self, run: Run, model: Model, target: Target, ranges: Ranges) -> Artifacts:
         self.declare(run)
-        return {"recipe": Recipe(model, self.scheme(model, target), ranges), "edits": self.edits}
+        for key, reason in idle_keys({g: self.borrowed[g] for g in ("calibrate", "refine")}):
+            run.note(f"{key} has no effect {reason}.")  # No error: a sweep may cover both cases.
+        scheme = self.scheme(model, target)
+        return {"recipe": Recipe(model, scheme, ranges), "edits": self.all_edits(model, scheme)}

@@ -56,6 +56,7 @@ class LiteRT(Target):
     accumulator_bits = {8: 32, 16: 42}
     most_quantize_steps = 2.0**30  # It counts them in an int32 before it saturates.
     keeps_output_names = True
+    serves_tasks = True
     times = TimeTable(Path(__file__).with_name("times.json"), as_written)
     # From int8 to int16 that is 16 times slower than through float, and old runtimes lack it.
     mixed_conversions = False
