@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pipeline.config import Algorithm
 from pipeline.edits.edit import Edit
 from pipeline.edits.task_inputs import task_edits
-from pipeline.errors import UserError
 from pipeline.graph import DType, Model
 from pipeline.plan.ranges import Ranges
 from pipeline.plan.recipe import Recipe
@@ -30,13 +29,6 @@ class QuantizeWithMinMax(Chain):
     def check(self, model: Model, target: Target) -> None:
         self.check_algorithms(model, target)
         self.all_edits(model, self.scheme(model, target))
-        levels = allowed_levels(self.borrowed["solver.levels"], target)
-        searches_lower = self.borrowed["solver.searches"] and {4, 8} & set(levels)
-        if self.output_model_dtype is DType.int16 and searches_lower:
-            raise UserError(
-                f"quantize.output_model_dtype=int16 has no effect with solver.levels={levels}: "
-                "the search starts from the narrowest level. Use solver.levels=[16] or solver=none."
-            )
 
     def all_edits(self, model: Model, scheme: Scheme) -> tuple[Edit, ...]:
         for_tasks = self.follow_metadata and Algorithm.ConvertToFakeQuantizedModel not in self.then
@@ -46,5 +38,11 @@ class QuantizeWithMinMax(Chain):
         self.declare(run)
         for key, reason in idle_keys({g: self.borrowed[g] for g in ("calibrate", "refine")}):
             run.note(f"{key} has no effect {reason}.")  # No error: a sweep may cover both cases.
+        narrower = {4, 8} & set(allowed_levels(self.borrowed["solver.levels"], target))
+        if self.output_model_dtype is DType.int16 and self.borrowed["solver.searches"] and narrower:
+            run.note(
+                "solver.levels lets the search go below quantize.output_model_dtype=int16. "
+                "solver.levels=[16] keeps every layer at 16 bits."
+            )
         scheme = self.scheme(model, target)
         return {"recipe": Recipe(model, scheme, ranges), "edits": self.all_edits(model, scheme)}

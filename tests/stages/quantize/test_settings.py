@@ -131,7 +131,6 @@ def test_every_key_changes_the_model_or_is_refused(outcome):
     [
         ("experiment=microcontroller quantize.weight_bits=4", r"Set solver.levels=\[4\]"),
         ("experiment=microcontroller quantize.output_model_dtype=int16", r"levels=\[16\]"),
-        ("experiment=npu quantize.output_model_dtype=int16", r"levels=\[16\]"),
         ("experiment=transformer quantize.weight_bits=4", "asks for level 4"),
         ("experiment=transformer quantize.granularity=layer", "granularity=layer asks"),
         ("quantize=QuantizeWeights refine=full", "Use refine=none"),
@@ -151,6 +150,11 @@ def test_a_key_of_a_rule_that_is_not_chosen_is_noted(run, tmp_path):
         "calibrate.min_percentile has no effect without calibrate.mode=percentile.",
         "refine.ranges has no effect since the refine stage does not run.",
     ]
+
+
+def test_a_search_that_may_go_below_the_asked_type_is_noted(run, tmp_path):
+    keys = "experiment=npu", "refine=none", "quantize.output_model_dtype=int16"
+    assert "solver.levels=[16] keeps" in run(*classifier(tmp_path), *keys).result["notes"][0]
 
 
 def test_the_advised_levels_give_four_bits(run, tmp_path):
