@@ -46,6 +46,7 @@ class Tuning:
     # Activation ranges.
     mask_ratio: int = 20  # Values that span this many times their useful range hold a mask.
     logit_gap: int = 9  # Ranges reach this many logits past a tie: 6 for 8 bits, 3 to spare.
+    logit_samples: int = 48  # With fewer samples, which may hold no tie, that reach grows.
     bins: int = 1024  # A histogram has this many bins, four to a step of an 8-bit grid.
     histogram_elements: int = 2**15  # A sample adds at most this many elements of a tensor.
     histogram_samples: int = 96  # A histogram counts at most this many samples.

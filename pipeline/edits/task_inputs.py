@@ -29,7 +29,7 @@ class PixelInputs(Edit):
 
 def task_edits(model: Model, scheme: Scheme) -> tuple[Edit, ...]:
     """Refuse input and output types that tasks reject, and return the edits that the rest need."""
-    if not scheme.target.serves_tasks or NAME not in dict(model.metadata):
+    if scheme.one_compatible or not scheme.target.serves_tasks or NAME not in dict(model.metadata):
         return ()
     for tensor, dtype in zip(model.main.outputs, scheme.output_types, strict=True):
         if dtype is not tensor.dtype:

@@ -23,8 +23,8 @@ def cancel_transposes(match: Matcher, op: Operator) -> Changes:
         first = match.producer(flowing.pop())
     require(first.code == "TRANSPOSE")
     whole, x = _permutation(first)[back], first.operands[0]
-    # The first one stays if something else reads it.
-    dropped: Changes = {first: []} if match.graph.sole_consumer(first.outputs[0]) else {}
+    # The first one stays if something else reads it, and no other match may then change it.
+    dropped: Changes = {first: [] if match.graph.sole_consumer(first.outputs[0]) else [first]}
     cancels = np.array_equal(whole, np.arange(len(whole)))
     if not between:
         if cancels and op.outputs[0] not in match.graph.outputs:

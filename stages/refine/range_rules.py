@@ -94,9 +94,10 @@ def with_logit_ranges(run: Run, samples: Samples, recipe: Recipe) -> Recipe:
     for (tensor, beta), bands in zip(betas.items(), measured, strict=True):
         low, high = recipe.ranges.observed[tensor]
         # Many classes that are clipped from below add up.
-        below = TUNING.logit_gap + np.log(max(tensor.shape[-1] / 8, 1))
+        gap = TUNING.logit_gap * max(TUNING.logit_samples / len(samples), 1)
+        below = gap + np.log(max(tensor.shape[-1] / 8, 1))
         low = max(low, float(bands[:, 0].min() - below / beta))
-        high = min(high, float(bands[:, 1].max() + TUNING.logit_gap / beta))
+        high = min(high, float(bands[:, 1].max() + gap / beta))
         # The ends cross where no sample comes near a tie.
         clipped[tensor] = min(low, high), max(low, high)
     return replace(recipe, ranges=replace(recipe.ranges, clipped=clipped))

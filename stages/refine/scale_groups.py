@@ -118,7 +118,7 @@ class ScaleGroups:
             before, after = op.operands[1].values[-1]
             return np.concatenate([self.fresh(before), self.of(first), self.fresh(after)])
         if op.has(Trait.REDUCES) and op.has(Trait.SCALES):
-            axes = op.operands[1].values % len(first.shape)
+            axes = op.operands[1].values.ravel() % len(first.shape)
             return None if len(first.shape) - 1 in axes else self.of(first)
         return self.of(first) if op.has(Trait.SCALES) else None
 

@@ -147,6 +147,11 @@ class Drop(Goal):
                 f"{self} needs one integer class label for each sample, under 'labels', and a "
                 "model whose first output scores the classes."
             )
+        if self.key == "max_top1_drop" and score.hits[:, 0].mean() <= min(self.value, 0.05):
+            raise UserError(
+                f"{self} would pass any model: the float model's top-1 is only "
+                f"{score.hits[:, 0].mean():.1%}. Check that the labels count from 0."
+            )
         excess: Array = score.hits[:, :1] - score.hits[:, 1:] - self.value
         return excess
 

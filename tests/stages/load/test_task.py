@@ -234,3 +234,10 @@ def test_field_case(run, name):
         outcome = run(*paths, f"target={target}")
         passed, detail = tool("score_field_case").Case(folder, outcome.directory).score()
         assert passed, f"{target}: {detail}"
+
+
+def test_labels_that_the_float_model_never_gets_confirm_no_drop(run, tmp_path):
+    n = Net()
+    y = n.dense(hidden(n), 10, bias=100 * np.eye(10)[0])
+    with pytest.raises(UserError, match="would pass any model"):
+        run(*n.save(tmp_path, y, labels=np.ones(40, int)), "solver.max_top1_drop=0.01")
