@@ -57,8 +57,14 @@ class Goal(ABC):
         return margin
 
     def largest_margin(self, evaluator: "Evaluator") -> Array:
-        """Cap the margin at half of what the widest model has to spare, so it stays in reach."""
-        half: Array = np.maximum(-self.excess(evaluator.widest, evaluator).mean(0) / 2, 0)
+        """Cap the margin at half of what the widest model has to spare, so it stays in reach.
+
+        Where float is only the last resort, the widest integer model counts if it meets the goal.
+        """
+        search = evaluator.search
+        widest = evaluator.score(search.uniform(max(search.offered, key=lambda mode: mode.bits)))
+        widest = widest if self.met(widest, evaluator) else evaluator.widest
+        half: Array = np.maximum(-self.excess(widest, evaluator).mean(0) / 2, 0)
         return half
 
 
