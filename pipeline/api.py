@@ -19,20 +19,23 @@ from pipeline.compose.loader import compose_config, quoted
 from pipeline.errors import UserError
 from pipeline.formats.datasets.inputs import Inputs
 from pipeline.formats.datasets.memory import open_memory
-from pipeline.formats.flatbuffer.reader import read_model
+from pipeline.formats.flatbuffer.reader import parse_model, read_model
+from pipeline.graph import Array
 from pipeline.report.summary import summary
 from pipeline.run.cache import write_npz
 from pipeline.run.context import Run, log
+from pipeline.run.directory import LOG, claimed, named_in
 from pipeline.run.record import read_record
 from pipeline.run.runner import execute
 from pipeline.stage import literal
-from pipeline.util.files import write_text
+from pipeline.util.files import replacing, write_text
 
 __all__ = ["Result", "UserError", "launch", "quantize"]
 
 File = str | os.PathLike[str]
 SampleInput = File | ArrayLike | Mapping[str, ArrayLike] | Iterable[Any]
 """Samples are a path as for `data.path`, an array, arrays by input name, or an iterable."""
+_Given = Path | bytes | dict[str, Array] | None
 
 # A run takes every core, and sets the process's thread counts.
 _running = threading.RLock()
@@ -84,20 +87,21 @@ def quantize(
     folder = Path(directory or Path("outputs", stamp)).expanduser().absolute()
     if isinstance(config, Mapping):
         config = [f"{key}={_spelled(value)}" for key, value in config.items()]
-    model = _model_file(model, folder / "inputs")
-    files = {
-        "model.path": model,
-        "data.path": _data_file(samples, labels, model, folder / "inputs/samples.npz"),
-        "data.validation_path": _data_file(
-            validation, validation_labels, model, folder / "inputs/validation.npz"
-        ),
+    given: dict[str, _Given] = {
+        "model.path": Path(model) if isinstance(model, str | os.PathLike) else bytes(model),
+        "data.path": _data(samples, labels, model, "samples"),
+        "data.validation_path": _data(validation, validation_labels, model, "validation"),
     }
     overrides = [config] if isinstance(config, str) else [*config]
-    overrides += [f"{key}={_spelled(path)}" for key, path in files.items() if path]
+    paths = {key: _place(key, value, folder) for key, value in given.items() if value is not None}
+    overrides += [f"{key}={_spelled(path)}" for key, path in paths.items()]
+    composed = compose_config(overrides)
     # As on the command line: BLAS threads would make sums depend on the number of cores.
-    with _running, threadpool_limits(1, "blas"):
-        run = launch(compose_config(overrides), overrides, folder)
-    record = read_record(folder, "directory")
+    with _running, threadpool_limits(1, "blas"), claimed(folder, named_in(composed)):
+        for key, path in paths.items():
+            _save(given.pop(key), path)
+        run = launch(composed, overrides, folder)
+        record = read_record(folder, "directory")
     if "model" not in record:
         raise UserError("The config's job wrote no model. quantize() is for job=quantize.")
     error = record.get("error", {})
@@ -119,16 +123,17 @@ def launch(config: DictConfig, overrides: Sequence[str], directory: Path) -> Run
 
     The process's logging belongs to the caller, so the log is written directly.
     """
-    write_text(directory / ".hydra" / "config.yaml", OmegaConf.to_yaml(config))
-    write_text(directory / ".hydra" / "overrides.yaml", OmegaConf.to_yaml(literal([*overrides])))
-    try:
-        run = execute(config, directory)
-    except UserError as error:
-        with suppress(OSError):
-            write_text(directory / f"{log.name}.log", f"error: {error}\n")
-        raise
-    times = [f"Stage {name}: {seconds} s" for name, seconds in run.record["stage_seconds"].items()]
-    run.write(f"{log.name}.log", "\n".join([*times, summary(run), ""]))
+    with claimed(directory, named_in(config)):
+        for name, content in {"config": config, "overrides": literal([*overrides])}.items():
+            write_text(directory / f".hydra/{name}.yaml", OmegaConf.to_yaml(content))
+        try:
+            run = execute(config, directory)
+        except UserError as error:
+            with suppress(OSError):
+                write_text(directory / LOG, f"error: {error}\n")
+            raise
+        times = [f"Stage {name}: {s} s" for name, s in run.record["stage_seconds"].items()]
+        run.write(LOG, "\n".join([*times, summary(run), ""]))
     return run
 
 
@@ -145,39 +150,54 @@ def _spelled(value: object) -> str:
     return quoted(literal(str(value)))
 
 
-def _model_file(model: File | bytes, folder: Path) -> Path:
-    if isinstance(model, str | os.PathLike):
-        return Path(model)
-    path = folder / ("model.circle" if model[4:7] == b"CIR" else "model.tflite")
-    folder.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(model)
-    return path
+def _place(key: str, given: _Given, folder: Path) -> Path:
+    """Return an argument's own path, or the one at which the run directory will hold it."""
+    if isinstance(given, Path):
+        return given
+    if isinstance(given, bytes):
+        return folder / "inputs" / ("model.circle" if given[4:7] == b"CIR" else "model.tflite")
+    return folder / "inputs" / ("samples.npz" if key == "data.path" else "validation.npz")
 
 
-def _data_file(
-    samples: SampleInput | None, labels: ArrayLike | None, model: Path, path: Path
-) -> Path | None:
+def _save(given: _Given, path: Path) -> None:
+    if isinstance(given, bytes | dict):
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as partial:
+            if isinstance(given, bytes):
+                partial.write_bytes(given)
+            else:
+                write_npz(partial, given)
+
+
+def _data(
+    samples: SampleInput | None, labels: ArrayLike | None, model: File | bytes, argument: str
+) -> _Given:
     if samples is None or isinstance(samples, str | os.PathLike):
         if labels is not None:
             raise UserError("Labels go with samples that are arrays. A file holds its own.")
         return None if samples is None else Path(samples)
-    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        named = _by_name(samples, model, path.stem) | ({} if labels is None else {"labels": labels})
-        write_npz(path, {name: np.asarray(values) for name, values in named.items()})
+        named = _by_name(samples, model, argument) | ({} if labels is None else {"labels": labels})
+        arrays = {name: np.asarray(values) for name, values in named.items()}
+        if any(values.dtype.hasobject for values in arrays.values()):
+            raise ValueError("They hold Python objects.")
     except ValueError as error:
         raise UserError(
-            f"The {path.stem} must be arrays of numbers, all of one shape for each input. ({error})"
+            f"The {argument} must be arrays of numbers, all of one shape for each input. ({error})"
         ) from error
-    return path
+    return arrays
 
 
-def _by_name(samples: Any, model: Path, argument: str) -> dict[str, Any]:
+def _by_name(samples: Any, model: File | bytes, argument: str) -> dict[str, Any]:
     if isinstance(samples, Mapping):
         return dict(samples)
     if hasattr(samples, "__array__"):
         return {"input_0": samples}
-    dataset = open_memory(samples, None, Inputs(read_model(model.expanduser()), log.info), argument)
+    if isinstance(model, str | os.PathLike):
+        source = read_model(Path(model).expanduser())
+    else:
+        source = parse_model(bytes(model))
+    dataset = open_memory(samples, None, Inputs(source, log.info), argument)
     columns = zip(*map(dataset.read, range(dataset.count)), strict=True)
     named: dict[str, Any] = {f"input_{index}": column for index, column in enumerate(columns)}
     return named if dataset.labels is None else named | {"labels": list(dataset.labels)}

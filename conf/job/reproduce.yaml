@@ -5,3 +5,5 @@ run_path: null
 inputs_path: null
 # Whether a changed input, or another model, fails the run.
 strict: true
+# Whether the run may import the stages and functions that it names, beyond the bundled ones.
+trust_code: false

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from pipeline.errors import UserError
+from pipeline.util.text import printable
 
 # The engine spreads its own work over the cores. BLAS threads would compete with it, and make
 # sums depend on the number of cores.
@@ -31,12 +32,12 @@ def main() -> None:
     try:
         dispatch(sys.argv[1:])
     except CONFIG_FAULTS as error:
-        sys.exit(f"error: {explain(error)}")
+        sys.exit(printable(f"error: {explain(error)}"))
     except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
     except KeyboardInterrupt:
         sys.exit(130)
     finally:

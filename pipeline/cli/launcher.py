@@ -4,7 +4,8 @@ import multiprocessing
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
+from io import StringIO
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -14,11 +15,12 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from pipeline.cli.jobs import WORST, SweepTask, record_failure
+from pipeline.cli.jobs import WORST, SweepTask
 from pipeline.cli.threads import threads_for_each
 from pipeline.compose.loader import CONFIG_FAULTS, explain
 from pipeline.errors import UserError
 from pipeline.report.sweep_table import Job
+from pipeline.util.text import printable
 
 Batch = Sequence[Sequence[str]]
 
@@ -28,8 +30,7 @@ _FAULTS = (*CONFIG_FAULTS, UserError, OSError)
 class Supervisor(Launcher):
     """Launches jobs so that one that does not compose, or kills its process, is a failed row."""
 
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
+    def __init__(self) -> None:
         self.jobs: list[Job] = []
 
     def setup(
@@ -47,20 +48,40 @@ class Supervisor(Launcher):
         else:
             start = self._forked if sys.platform == "linux" else self._serial
         outcomes: list[JobReturn] = []
-        for outcome in start(job_overrides, initial_job_idx):
-            index, saved = len(outcomes), outcome.hydra_cfg
-            number = initial_job_idx + index
-            folder = Path(saved.hydra.runtime.output_dir) if saved else self.directory / str(number)
-            self.jobs.append(Job(number, filter_overrides(job_overrides[index]), folder))
-            outcomes.append(outcome)
+        jobs = list(enumerate(map(filter_overrides, job_overrides), initial_job_idx))
+        try:
+            for outcome in start(job_overrides, initial_job_idx):
+                self.jobs.append(self._settled(outcome, *jobs[len(outcomes)]))
+                outcomes.append(outcome)
+        finally:  # A parallel launcher that is interrupted tells nothing of its finished jobs.
+            for number, overrides in jobs[len(outcomes) :]:
+                if folder := self.task.folders.finished(number):
+                    self.jobs.append(Job(number, overrides, folder))
         return outcomes
+
+    def _settled(self, outcome: JobReturn, number: int, overrides: Sequence[str]) -> Job:
+        """Make a job's row. If it left no record, give the sweeper the worst value for it."""
+        saved = outcome.hydra_cfg
+        try:
+            with redirect_stderr(StringIO()):  # Hydra would print the overrides first.
+                _ = outcome.return_value
+        except Exception as error:
+            reason = _reason(error)
+        else:
+            assert saved is not None
+            return Job(number, overrides, Path(saved.hydra.runtime.output_dir))
+        print(printable(f"#{number} failed: {reason}"), flush=True)
+        outcome.status, outcome.return_value = JobStatus.COMPLETED, WORST
+        if saved:  # It was refused this directory.
+            return Job(number, overrides, Path(saved.hydra.runtime.output_dir), reason)
+        return Job(number, overrides, self.task.folders.record_failure(number, reason), reason)
 
     def _serial(self, batch: Batch, first: int) -> Iterator[JobReturn]:
         for number, overrides in enumerate(batch, first):
             try:
                 yield from self.launcher.launch([overrides], number)
             except _FAULTS as error:
-                yield self._failed(number, overrides, _reason(error))
+                yield _failed(overrides, _reason(error))
 
     def _forked(self, batch: Batch, first: int) -> Iterator[JobReturn]:
         """Run the jobs in turn in a child process. If it dies, another takes the rest."""
@@ -85,11 +106,12 @@ class Supervisor(Launcher):
             if done < len(batch):
                 code = child.exitcode or 0
                 cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-                yield self._failed(first + done, batch[done], f"Its process died: {cause}.")
+                yield _failed(batch[done], f"Its process died: {cause}.")
                 done += 1
 
     def _serve(self, batch: Batch, first: int, reader: Connection, writer: Connection) -> None:
         reader.close()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A handler would wait for a kernel to end.
         with suppress(KeyboardInterrupt, BrokenPipeError):
             for outcome in self._serial(batch, first):
                 writer.send(outcome)
@@ -102,7 +124,7 @@ class Supervisor(Launcher):
                 self.loader.load_sweep_config(self.config, list(overrides))
             except _FAULTS as error:
                 yield from self._together(batch[start:index], first + start)
-                yield self._failed(first + index, overrides, _reason(error))
+                yield _failed(overrides, _reason(error))
                 start = index + 1
         yield from self._together(batch[start:], first + start)
 
@@ -121,14 +143,13 @@ class Supervisor(Launcher):
                 yield from self._together(batch[half:], first + half)
             else:
                 cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
-                yield self._failed(first, batch[0], f"Its process died or never began: {cause}")
+                yield _failed(batch[0], f"Its process died or never began: {cause}")
 
-    def _failed(self, number: int, overrides: Sequence[str], reason: str) -> JobReturn:
-        record_failure(self.directory / str(number), reason)
-        print(f"#{number} failed: {reason}", flush=True)
-        outcome = JobReturn(overrides=overrides, status=JobStatus.COMPLETED)
-        outcome.return_value = WORST
-        return outcome
+
+def _failed(overrides: Sequence[str], reason: str) -> JobReturn:
+    outcome = JobReturn(overrides=overrides, status=JobStatus.FAILED)
+    outcome.return_value = UserError(reason)
+    return outcome
 
 
 def _reason(error: Exception) -> str:

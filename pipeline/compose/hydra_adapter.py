@@ -21,7 +21,7 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.plugins.launcher import Launcher
 from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, RunMode, TaskFunction
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from pipeline.compose.user_files import read_config
 from pipeline.errors import UserError
@@ -52,6 +52,17 @@ class UserSource(FileConfigSource):
 
 class Loader(ConfigLoaderImpl):
     """Composes configs, and refuses a list of algorithms, of which Hydra would keep the last."""
+
+    def load_configuration(self, *arguments: Any, **options: Any) -> DictConfig:
+        try:
+            config = super().load_configuration(*arguments, **options)
+        except RecursionError:
+            raise UserError("The config or an override is nested too deeply.") from None
+        # Hydra would write into a job's directory before the job can check whose that is.
+        config.hydra.output_subdir = None
+        if OmegaConf.select(config, "hydra.job_logging.handlers.file"):
+            OmegaConf.update(config, "hydra.job_logging.handlers.file.delay", True, force_add=True)
+        return config
 
     def _compose_config_from_defaults_list(
         self, defaults: list[ResultDefault], repo: Any

@@ -123,10 +123,10 @@ def typed_overrides(directory: Path) -> list[str]:
     return [text for text in HydraConfig.get().overrides.task if not re.match(r"\+*job[.=]", text)]
 
 
-def quoted(text: str) -> str:
+def quoted(text: str, mark: str = "'") -> str:
     """Quote text for Hydra, where only backslashes before a quote or at the end are escapes."""
-    escaped = re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + (m[2] and r"\'"), text)
-    return f"'{escaped}'"
+    escaped = re.sub(rf"(\\*)({mark}|\Z)", lambda m: 2 * m[1] + (m[2] and f"\\{mark}"), text)
+    return f"{mark}{escaped}{mark}"
 
 
 def as_typed(override: str, *, sweep: bool = False) -> str:

@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pipeline.config import schema
 from pipeline.config.migration import migrated_config, migrated_group
 from pipeline.errors import UserError
+from pipeline.run.record import MOST_LEVELS
 
 Header = dict[str, str | None]
 
@@ -25,7 +26,10 @@ def read_config(
     """
     try:
         text = path.read_text(encoding="utf-8-sig")
+        _check_depth(text)
         config = OmegaConf.load(io.StringIO(text))
+    except RecursionError:
+        raise UserError(f"{path} is nested over {MOST_LEVELS} levels deep.") from None
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (yaml.YAMLError, OmegaConfBaseException) as error:
@@ -49,6 +53,16 @@ def read_config(
     if schema().keys() - keys.keys() == {"rewrite"}:  # A whole config, as release 0.1 stored it.
         keys = migrated_config(keys)
     return OmegaConf.create({key: migrated_group(key, keys[key]) for key in keys}), header
+
+
+def _check_depth(text: str) -> None:
+    """Count the levels without recursion, as a YAML loader may overflow its stack."""
+    level = 0
+    for event in yaml.parse(io.StringIO(text), yaml.SafeLoader):
+        level += isinstance(event, yaml.CollectionStartEvent)
+        level -= isinstance(event, yaml.CollectionEndEvent)
+        if level > MOST_LEVELS:
+            raise RecursionError
 
 
 def _refuse_overrides(path: Path, keys: dict[Any, Any]) -> None:

@@ -2,10 +2,11 @@
 
 from pipeline.graph import FLOAT
 from pipeline.plan.solution import Solution
+from pipeline.util.text import printable
 
 
 def try_next(*steps: str) -> list[str]:
-    return ["Try next:", *(f"  {step}" for step in steps)]
+    return ["Try next:", *(f"  {printable(step, keep='')}" for step in steps)]
 
 
 def remedies(solution: Solution) -> list[str]:

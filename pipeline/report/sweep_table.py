@@ -19,6 +19,7 @@ from pipeline.report.figures import FIGURES, costs_that_vary, figures_of, front,
 from pipeline.report.page import write_page
 from pipeline.run.record import read_record
 from pipeline.util.files import write_text
+from pipeline.util.text import printable
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
@@ -28,6 +29,8 @@ class Job:
     number: int
     overrides: Sequence[str]
     directory: Path
+    failure: str | None = None
+    """This says why a job wrote no record of its own. Its directory may hold another's."""
 
 
 class Row:
@@ -45,7 +48,9 @@ class Row:
         except UserError:
             reason = f"It left no result.json here. Every worker must share the folder {home}."
             self.record = {"status": "failed", "reason": reason}
-        self.status, self.reason = self.record["status"], self.record.get("reason", "")
+        if job.failure is not None:
+            self.record = {"status": "failed", "reason": job.failure}
+        self.status, self.reason = self.record.get("status"), self.record.get("reason", "")
         self.figures = figures_of(self.record) if self.status == "ok" else {}
         self.on_front = False
 
@@ -93,7 +98,8 @@ class Table:
             for cost in self.costs
         }
         columns = [key for key in FIGURES if any(key in row.figures for row in self.rows)]
-        pages = [row.number for row in self.rows if (row.directory / "report.html").is_file()]
+        recorded = (row for row in self.rows if "format_version" in row.record)
+        pages = [row.number for row in recorded if (row.directory / "report.html").is_file()]
         write_page(
             self.directory, "sweep.html", charts, table=self, columns=columns, reported=pages
         )
@@ -107,7 +113,7 @@ class Table:
         for row in self.rows:
             remark = "front" if row.on_front else ""
             if row.status != "ok":
-                remark = shorten(f"failed: {row.reason}", 70, placeholder=" ...")
+                remark = shorten(printable(f"failed: {row.reason}"), 70, placeholder=" ...")
             settings = (row.settings.get(key, "") for key in self.swept)
             figures = (shown(key, row.figures.get(key)) for key in keys)
             grid.add_row(str(row.number), *settings, *figures, remark)

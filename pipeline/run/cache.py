@@ -26,7 +26,7 @@ _OURS = re.compile(rf"[0-9a-f]{{64}}\.entry|{SCRATCH_NAME}")
 
 def write_npz(path: Path, arrays: Arrays, comment: bytes = b"") -> None:
     """Write arrays of any name, which `numpy.savez` cannot, as an .npz file."""
-    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with zipfile.ZipFile(path, "w") as archive:
         archive.comment = comment
         for name, values in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -62,7 +62,8 @@ class Cache:
             # A cache that cannot be written only costs time.
             with suppress(OSError):
                 self.folder.mkdir(parents=True, exist_ok=True)
-                write_npz(path, arrays, _label(path, len(arrays)))
+                with replacing(path, ask=False) as partial:  # It may lie in a run's directory.
+                    write_npz(partial, arrays, _label(path, len(arrays)))
                 self._written.append(path)
         return arrays
 

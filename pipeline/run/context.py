@@ -6,7 +6,6 @@ import logging
 import platform
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,13 +17,14 @@ import numpy as np
 import pipeline
 from pipeline.config import CacheConfig
 from pipeline.errors import UserError
-from pipeline.graph import Format
 from pipeline.run.cache import Arrays, Cache
+from pipeline.run.directory import MODELS
 from pipeline.run.inputs import Input
-from pipeline.run.record import FORMAT_VERSION, read_record
+from pipeline.run.ledger import Ledger
+from pipeline.run.record import FORMAT_VERSION, write_record
 from pipeline.util.files import sha256, write_text
 
-_MODEL_FILES = [f"model{file_format.value}" for file_format in Format]
+_DEPLOYABLE = (*MODELS, "model_data.c", "model_data.h", "huffman.circle")
 log = logging.getLogger("circle-quant")
 
 
@@ -88,16 +88,15 @@ class Run:
     def reads(self, key: str, path: Path, *files: Path, travels: bool = True) -> None:
         """Declare the input of a config key: the file `path`, or the `files` that it stands for.
 
-        A small file that `travels`, and is no model or data set, is copied to the run directory.
+        Declare it before reading it: the run fails if it changes after this call. A small file
+        that `travels`, and is no model or data set, is copied to the run directory.
         """
         if key not in self._inputs:
             given = Input(path, files)
             self._inputs[key] = given, self._hasher.submit(given.digest)
-            given.keep(key, self.directory, travels and not key.startswith(("model.", "data.")))
-            if given.copy in (*_MODEL_FILES, "recorded.circle", "huffman.circle"):
-                raise UserError(f"The run would overwrite {path}. Choose another hydra.run.dir.")
             if self.on_input:
                 self.on_input(key, path, self._inputs[key][1].result())
+            given.keep(key, self.directory, travels and not key.startswith(("model.", "data.")))
         self.depends_on(key, self._inputs[key][1])
 
     def depends_on(self, *parts: object) -> None:
@@ -112,27 +111,34 @@ class Run:
     def write(self, name: str, text: str) -> None:
         write_text(self.directory / name, text)
 
+    def check_inputs(self) -> None:
+        """Fail if an input has changed, as the result may then be of neither version."""
+        for key, (given, _) in self._inputs.items():
+            if given.changed():
+                self.cache.take_back()
+                self.withdraw()
+                raise UserError(f"{key} changed during the run: {given.path}. Run again.")
+
+    def withdraw(self) -> None:
+        """Take back the model that this run wrote, with the report that presents it."""
+        if self.record.pop("model", None):
+            self._remove(*_DEPLOYABLE, "report.html")
+
+    def _remove(self, *names: str) -> None:
+        ledger = Ledger(self.directory)
+        for path in ledger.files(*(ledger.directory / name for name in names)):
+            path.unlink()
+
     def finish(self) -> None:
         inputs = {}
         for key, (given, digest) in self._inputs.items():
             if not digest.exception():
                 inputs[key] = {"path": str(given.path), "sha256": digest.result()}
                 inputs[key] |= {"copy": given.copy} if given.copy else {}
-            if given.changed():
-                self.cache.take_back()
-                self.note(f"{key} changed during the run: {given.path}. Run again.")
         self._hasher.shutdown()
         self.record |= {"notes": self.notes, "inputs": inputs, "versions": versions()}
         self.record["cache"] = {"hits": self.cache.hits, "misses": self.cache.misses}
-        self._set_aside_earlier_model()
-        self.write("result.json", json.dumps(self.record, indent=2, default=str) + "\n")
+        if self.record["status"] != "ok" and "model" not in self.record:
+            self._remove(*_DEPLOYABLE)  # The dump stage may have failed after it wrote some.
+        write_record(self.directory, self.record)
         self.cache.trim()
-
-    def _set_aside_earlier_model(self) -> None:
-        """Rename the model of an earlier run in this directory, lest it pass for this run's."""
-        with suppress(UserError, KeyError, OSError):
-            name = read_record(self.directory, "")["model"]["file"]
-            copies = [given.copy for given, _ in self._inputs.values()]
-            written = self.record.get("model", {}).get("file")
-            if name in _MODEL_FILES and name not in (*copies, written):
-                (self.directory / name).replace(self.directory / f"earlier.{name}")

@@ -35,7 +35,7 @@ class Input:
 
     def _stamps(self) -> list[tuple[int, ...]] | None:
         with suppress(OSError):
-            return [(s.st_size, s.st_mtime_ns) for s in map(os.stat, self._files)]
+            return [(s.st_size, s.st_mtime_ns, s.st_ino) for s in map(os.stat, self._files)]
         return None
 
     def changed(self) -> bool:

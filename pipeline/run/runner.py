@@ -1,7 +1,6 @@
 """Orders the stages of a config by what they need and make, and runs them."""
 
 import inspect
-import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,14 +16,14 @@ from pipeline.config.migration import migrated_config
 from pipeline.errors import UserError, suggestion
 from pipeline.run.cache import Cache
 from pipeline.run.context import Key, Run, log
+from pipeline.run.directory import claimed, named_in
+from pipeline.run.record import MIRROR
 from pipeline.stage import Stage, config_error, literal, make_stage, unknown_key
 from pipeline.util.files import sha256
 from pipeline.util.ordering import stable_order
 from pipeline.util.workers import use_threads
 
 Settings = dict[str, Any]
-MIRROR = re.compile(r"\$\{[\w.]+\}")
-"""This matches a value that only repeats another key's."""
 
 
 def resolve(config: DictConfig) -> Settings:
@@ -109,6 +108,11 @@ def order(stages: Mapping[str, Stage]) -> list[str]:
 
 def execute(config: DictConfig, directory: Path) -> Run:
     """Run a config. result.json is written either way, and a fault is raised after it."""
+    with claimed(directory, named_in(config)):
+        return _recorded(config, directory)
+
+
+def _recorded(config: DictConfig, directory: Path) -> Run:
     started, run = time.perf_counter(), Run(directory)
     try:
         config = OmegaConf.create(
@@ -117,13 +121,17 @@ def execute(config: DictConfig, directory: Path) -> Run:
         settings = resolve(config)
         run.cache = Cache(CacheConfig(**settings["cache"]))
         use_threads(settings["threads"])
-        run_stages(config, settings, run)
+        try:
+            run_stages(config, settings, run)
+        finally:  # A changed input is also the likely cause of any other fault.
+            run.check_inputs()
         run.record["status"] = "ok"
     except OSError as error:
         run.record["reason"] = f"{error.strerror or error}: {error.filename or directory}"
         raise UserError(run.record["reason"]) from error
     except BaseException as error:
-        run.record["reason"] = str(error) or type(error).__name__
+        kind = [] if isinstance(error, UserError) else [type(error).__name__]
+        run.record["reason"] = ": ".join(filter(None, [*kind, str(error)]))
         raise
     finally:
         run.record["seconds"] = round(time.perf_counter() - started, 3)

@@ -1,15 +1,18 @@
 """Fails a run whose result is under the floor, `dump.min_sqnr_db`."""
 
 import math
+import shlex
 
 import numpy as np
 
 from pipeline.analysis.parts import Part
+from pipeline.compose.loader import quoted
 from pipeline.engine.score import Score
 from pipeline.errors import UserError
 from pipeline.plan.recipe import Layers, Recipe
 from pipeline.report.advice import remedies, try_next
 from pipeline.report.diagnosis import Collapse, collapses, explained
+from pipeline.stage import literal
 from stages.dump.written import Written
 
 # Beyond this many characters, a setting is described and not spelled out.
@@ -45,7 +48,7 @@ def _pin(recipe: Recipe, layers: Layers, blamed: list[Collapse]) -> str:
     wider = "weights8" if (target := recipe.scheme.target).for_speed else 16
     widens = current.activations.bits == 8 and wider in target.levels
     dtype = ("int16" if wider == 16 else wider) if widens else "float32"
-    names = ",".join(dict.fromkeys(f'"{op.layer}"' for op in ops))
-    if len(names) > LONGEST_NAMES or "'" in names:
+    names = ",".join(dict.fromkeys(quoted(literal(op.layer), '"') for op in ops))
+    if len(names) > LONGEST_NAMES or not names.isprintable() or '"???"' in names:
         return f"quantize.layer_params, with dtype:{dtype} for these layers and those before them"
-    return f"'quantize.layer_params=[{{names:[{names}],dtype:{dtype}}}]'"
+    return shlex.quote(f"quantize.layer_params=[{{names:[{names}],dtype:{dtype}}}]")

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.api import launch
 from pipeline.compose.loader import compose_file, typed_overrides
@@ -16,8 +16,9 @@ from pipeline.errors import UserError
 from pipeline.report.figures import FIGURES, figures_of, shown
 from pipeline.report.summary import named
 from pipeline.run.context import Run
-from pipeline.run.record import read_record
-from pipeline.run.runner import MIRROR, frozen, resolve
+from pipeline.run.ledger import DirectoryError, Ledger
+from pipeline.run.record import MIRROR, read_record
+from pipeline.run.runner import frozen, resolve
 from pipeline.stage import Artifacts, Stage
 from stages.jobs.markdown import code, section
 
@@ -69,8 +70,13 @@ class Diff(JobConfig, Stage):
             if self.keys_only:
                 return {"config": frozen(config, settings)}
             path = run.directory / side
-            with suppress(UserError):  # A failed run is a finding, and has its record too.
+            Ledger(run.directory).add_run(path, side)
+            try:
                 launch(config, overrides, path)
+            except DirectoryError:
+                raise
+            except UserError:  # A failed run is a finding, and has its record too.
+                pass
         record = read_record(path, f"job.{side}_path")
         return {"config": record.get("config", {})} if self.keys_only else record
 
@@ -93,7 +99,10 @@ def changed_keys(*records: Record) -> Changes:
     """Compare the configs, less the keys that only repeat another, which is listed itself."""
     configs = [record.get("config", {}) for record in records]
     written = [_flat(config) for config in configs]
-    values: list[Any] = [OmegaConf.to_container(OmegaConf.create(c), resolve=True) for c in configs]
+    try:
+        values: Any = [OmegaConf.to_container(OmegaConf.create(c), resolve=True) for c in configs]
+    except (OmegaConfBaseException, RecursionError) as error:
+        raise UserError(f"A run's config is damaged: {str(error).splitlines()[0]}") from error
     return {
         key: pair
         for key, pair in _changes(*map(_flat, values)).items()
@@ -150,7 +159,7 @@ def remarks(before: Record, after: Record) -> list[str]:
 
 
 def _scored_on(record: Record) -> object:
-    inputs, data = record["inputs"], record.get("data", {})
+    inputs, data = record.get("inputs", {}), record.get("data", {})
     file = inputs.get("data.validation_path") or inputs.get("data.path") or {}
     content = data.get("validation_digest") or file.get("sha256") or data.get("digest")
-    return content, data.get("held_back"), record["error"]["samples"]
+    return content, data.get("held_back"), record["error"].get("samples")

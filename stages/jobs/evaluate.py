@@ -49,8 +49,9 @@ class Evaluate(JobConfig, Stage):
         if (samples := data.scoring) is None:
             raise UserError("job=evaluate needs samples. Set data.path.")
         path = Path(self.quantized_path).expanduser()
-        quantized = read_model(path)
-        run.reads("job.quantized_path", path, travels=False)
+        if path.is_file():
+            run.reads("job.quantized_path", path, travels=False)
+        quantized = read_model(path, scratch=run.directory)
         runtime = target_for(quantized.format).runtime
         simulated = paired_with(normalize(quantized), model)
         scorer = Scorer(model, samples)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from pipeline.util.text import printable
+
 # GitHub cuts a comment at 65,536 characters.
 MOST_ROWS = 100
 MOST_CHARACTERS = 300
@@ -13,7 +15,7 @@ def code(text: str) -> str:
     if len(text) > MOST_CHARACTERS:
         half = MOST_CHARACTERS // 2
         text = f"{text[:half]}...{text[-half:]}"
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    text = printable(text, keep="")
     if text.strip() and not re.search(r"[`|<>\\]", text):
         return f"`{text}`"
     escaped = re.sub(r"[^\w ]|_", lambda match: f"&#{ord(match[0])};", text)

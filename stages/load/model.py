@@ -19,7 +19,8 @@ class LoadModel(StageConfig, Stage):
 
     def run(self, run: Run) -> Artifacts:
         path = Path(self.borrowed["model.path"]).expanduser()
-        source = read_model(path)
-        run.reads("model.path", path)
+        if path.is_file():
+            run.reads("model.path", path)
+        source = read_model(path, scratch=run.directory)
         run.record["source"] = {"path": str(path), "bytes": path.stat().st_size}
         return {"source": source, "model": normalize(source)}

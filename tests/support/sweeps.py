@@ -22,6 +22,9 @@ class Probe(Stage):
         if self.fault == "interrupt":
             os.kill(os.getppid(), signal.SIGINT)
             signal.pause()
+        if self.fault == "terminate":
+            os.kill(os.getppid(), signal.SIGTERM)
+            signal.pause()
         if self.fault == "exit":
             sys.exit(3)
         if self.fault == "bug":

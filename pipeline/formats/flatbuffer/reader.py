@@ -1,11 +1,13 @@
-"""Reads `.circle` and `.tflite` files. Weights stay in the memory-mapped file."""
+"""Reads `.circle` and `.tflite` files. Weights are not copied out of the file's bytes."""
 
 import io
 import mmap
+import shutil
 import struct
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import IO, Any
 
 import numpy as np
@@ -38,9 +40,12 @@ _BY_NUMBER = (
 )
 # What the generated code raises when an offset or a length points outside the file.
 _DAMAGE = (struct.error, IndexError, TypeError, ValueError, OverflowError)
+# A private copy up to this size is kept in memory.
+MOST_HELD_BYTES = 2**26
 
 
-def read_model(path: Path) -> Model:
+def read_model(path: Path, scratch: Path | None = None) -> Model:
+    """Map a model's file. With a `scratch` folder, read a private copy, which no one can change."""
     try:
         size = path.stat().st_size
         if not path.is_file():
@@ -49,11 +54,29 @@ def read_model(path: Path) -> Model:
             raise UserError(f"the file has {size} bytes, too few for a model. Export it again.")
         limits.check_limit("the file's size", size, limits.MAX_FILE_BYTES)
         with path.open("rb") as file:
-            return _parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), file)
+            if scratch is None:
+                return _mapped(file)
+            if size <= MOST_HELD_BYTES:
+                return parse_model(file.read())
+            return _copied(file, scratch)
     except OSError as error:
         raise UserError(f"Cannot read the model {path}: {error.strerror}.") from error
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
+
+
+def _mapped(file: IO[bytes]) -> Model:
+    return _parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), file)
+
+
+def _copied(file: IO[bytes], scratch: Path) -> Model:
+    try:
+        with TemporaryFile(dir=scratch) as copy:
+            shutil.copyfileobj(file, copy, 2**20)
+            copy.flush()
+            return _mapped(copy) if copy.tell() else parse_model(b"")
+    except OSError as error:
+        raise UserError(f"cannot copy it to {scratch} for the run: {error.strerror}.") from error
 
 
 def parse_model(content: bytes) -> Model:

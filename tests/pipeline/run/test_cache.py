@@ -99,9 +99,9 @@ def test_an_input_that_is_rewritten_during_a_run_leaves_no_entry(tmp_path):
     run.memo(lambda: VALUES)
     assert list(run.cache.folder.iterdir())
     path.write_text("newer")
-    run.finish()
+    with pytest.raises(UserError, match=r"data\.path changed during the run"):
+        run.check_inputs()
     assert not list(run.cache.folder.iterdir())
-    assert "data.path changed during the run" in run.notes[0]
 
 
 SCALING = """

@@ -65,15 +65,6 @@ def test_a_users_faulty_stage_is_refused_before_any_work(tmp_path, overrides, me
     assert "load" not in result.get("stage_seconds", {})
 
 
-def test_an_earlier_model_does_not_pass_for_a_failed_runs(run):
-    first = run("experiment=fast")
-    content = first.path.read_bytes()
-    with pytest.raises(UserError):
-        execute(compose_config(["experiment=fast", "dump.min_sqnr_db=150"]), first.directory)
-    assert not (first.directory / "model.circle").exists()
-    assert (first.directory / "earlier.model.circle").read_bytes() == content
-
-
 def test_a_run_never_overwrites_its_source(tmp_path):
     path = shutil.copy(DEMO / "model.circle", tmp_path)
     with pytest.raises(UserError, match="would overwrite"):

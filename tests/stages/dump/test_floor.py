@@ -16,13 +16,13 @@ from tests.support.nets import Net, classifier
 FAST = "experiment=fast"
 
 
-def dwarfed(folder):
+def dwarfed(folder, reader="reader"):
     """Channel 2 of `spread` takes the whole range, and `reader` ignores it."""
     n = Net()
     gains = np.array([1, 1, 500, 1, 1, 1, 1, 1])
     x = n.dense(n.input(4, 8), 8, name="healthy")
     x = n.dense(x, 8, weights=n.normal(8, 8) * gains[:, None], name="spread")
-    x = n.dense(x, 8, weights=n.normal(8, 8) * (gains == 1), name="reader")
+    x = n.dense(x, 8, weights=n.normal(8, 8) * (gains == 1), name=reader)
     return n.save(folder, n.dense(x, 4, name="last"))
 
 
@@ -42,6 +42,16 @@ def test_the_floor_names_the_tensor_the_cause_and_a_setting_that_works(run, tmp_
     *_, pin, lower = message.splitlines()
     assert run(*overrides, *shlex.split(pin)).sqnr > 15
     assert run(*overrides, lower.split()[0]).sqnr < 10
+
+
+@pytest.mark.parametrize("name", ['a"b', "it's", "${oc.env:HOME}", "\\${a} $(b)\\"])
+def test_the_setting_works_for_any_name(run, tmp_path, name):
+    overrides = *dwarfed(tmp_path, name), FAST
+    assert run(*overrides, *shlex.split(refusal(run, *overrides).splitlines()[-2])).sqnr > 15
+
+
+def test_the_advice_has_no_control_characters(run, tmp_path):
+    assert "\x1b" not in refusal(run, *dwarfed(tmp_path, "a\x1b[2J"), FAST)
 
 
 @pytest.mark.parametrize("other_reader", [False, True])

@@ -52,6 +52,18 @@ def test_reproduce_makes_the_model_again(run, tmp_path, monkeypatch):
     assert_same_figures(record)
 
 
+def test_a_rerun_replaces_the_files_of_the_run_and_no_others(tmp_path):
+    old = tmp_path / "old"
+    theirs = ["pareto.json", "huffman.circle", "solver/Front_9.mpq.json", "model_data.h"]
+    mine = ["model_data.c", "solver/notes.txt"]
+    (old / "solver").mkdir()
+    for name in (*theirs, *mine):
+        (old / name).write_text("/* Written by circle-quant. */" if name in theirs else "mine")
+    execute(compose_config([*SETTINGS, "experiment=fast"]), old)
+    assert not any((old / name).exists() for name in theirs)
+    assert all((old / name).exists() for name in (*mine, "inputs/net.tflite", "model.circle"))
+
+
 def test_a_stored_config_runs_as_an_experiment_file(tmp_path):
     config = compose_file(STORED / ".hydra/config.yaml")
     assert_same_figures(execute(config, tmp_path / "new").record)
@@ -115,6 +127,7 @@ COPIES = {
 @pytest.mark.parametrize("choice", COPIES)
 def test_a_copy_of_a_bundled_file_gives_todays_config(choice, tmp_path):
     expected = resolve(compose_config([choice]))
+    expected["job"].pop("trust_code", None)  # Without the key, its class has the same default.
     files = {choice.replace("=", "/"): COPIES[choice], "quantize/_without_data": WITHOUT_DATA}
     for name, text in files.items():
         path = tmp_path / f"old/conf/{name}.yaml"

@@ -31,7 +31,7 @@ def write(folder, files):
 def test_check_passes_the_bundled_experiments_without_running_them(run, tmp_path):
     outcome = run("job=check", f"job.paths={CONF / 'experiment'}")
     assert len(outcome.result["check"]) == len(list(CONF.glob("experiment/*.yaml")))
-    assert [path.name for path in outcome.directory.iterdir()] == ["result.json"]
+    assert [path.name for path in outcome.directory.glob("[!.]*")] == ["result.json"]
     assert not (tmp_path / "cache").exists()
 
 
@@ -205,13 +205,14 @@ def test_reproduce_follows_a_function_and_a_folder_from_elsewhere(run, tmp_path,
         np.save(f"folder/{index}.npy", sample)
     runs = [run(model, f"data.path={path}", FAST) for path in ("mine.py:samples", "folder")]
     monkeypatch.chdir(tmp_path / "cache")
+    again = "job=reproduce", "job.trust_code=true"
     for first in runs:
-        assert run("job=reproduce", f"job.run_path={first.directory}").result["status"] == "ok"
+        assert run(*again, f"job.run_path={first.directory}").result["status"] == "ok"
     classifier(tmp_path, count=20)
     (tmp_path / "folder/0.npy").rename(tmp_path / "folder/00.npy")
     for first in runs:
         with pytest.raises(UserError, match=r"data\.path ha(s|ve) changed"):
-            run("job=reproduce", f"job.run_path={first.directory}")
+            run(*again, f"job.run_path={first.directory}")
 
 
 def test_reproduce_names_the_versions_if_the_model_differs(run, tmp_path):
