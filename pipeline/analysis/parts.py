@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.formats.task import Part as Part
+from pipeline.formats.task import Part
 from pipeline.graph import Array, Graph, Operator, Tensor, Trait
 
 

@@ -31,6 +31,8 @@ def dispatch(arguments: list[str]) -> None:
     args = parser.parse_intermixed_args(arguments)
     register()
     overrides = [as_typed(override, sweep=args.multirun) for override in args.overrides]
+    if args.experimental_rerun:
+        raise UserError("--experimental-rerun is not supported. Use job=reproduce.")
     if args.resolve and not args.cfg:
         raise UserError("--resolve goes with --cfg. Use --cfg job --resolve.")
     if sum(map(bool, (args.run, args.multirun, args.cfg, args.info, args.shell_completion))) > 1:

@@ -88,7 +88,14 @@ def read_rows(path: Path) -> Rows:
         ]
     except OSError as error:
         raise UserError(f"Cannot read solver.cost_table {path}: {error.strerror}.") from error
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+    except (
+        yaml.YAMLError,
+        AttributeError,
+        KeyError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise UserError(
             f"{path} must map operator types to their costs by level, such as "
             f"'CONV_2D: {{8: 1.0, 16: 3.5}}' ({type(error).__name__}: {error})."

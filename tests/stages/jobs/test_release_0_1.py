@@ -11,6 +11,7 @@ import pytest
 
 from pipeline.compose.loader import compose_config, compose_file
 from pipeline.errors import UserError
+from pipeline.run.record import read_record
 from pipeline.run.runner import execute, resolve
 from tests.support.shared import ROOT
 
@@ -50,6 +51,18 @@ def test_reproduce_makes_the_model_again(run, tmp_path, monkeypatch):
     record = run("job=reproduce", "job.run_path=old", "job.strict=false").result
     assert not any("has changed" in note for note in record["notes"])
     assert_same_figures(record)
+
+
+def test_a_rerun_replaces_the_files_of_the_run_and_no_others(tmp_path):
+    old = tmp_path / "old"
+    theirs = ["pareto.json", "huffman.circle", "solver/Front_9.mpq.json", "model_data.h"]
+    mine = ["model_data.c", "solver/notes.txt"]
+    (old / "solver").mkdir()
+    for name in (*theirs, *mine):
+        (old / name).write_text("/* Written by circle-quant. */" if name in theirs else "mine")
+    execute(compose_config([*SETTINGS, "experiment=fast"]), old)
+    assert not any((old / name).exists() for name in theirs)
+    assert all((old / name).exists() for name in (*mine, "inputs/net.tflite", "model.circle"))
 
 
 def test_a_stored_config_runs_as_an_experiment_file(tmp_path):
@@ -115,6 +128,7 @@ COPIES = {
 @pytest.mark.parametrize("choice", COPIES)
 def test_a_copy_of_a_bundled_file_gives_todays_config(choice, tmp_path):
     expected = resolve(compose_config([choice]))
+    expected["job"].pop("trust_code", None)  # Without the key, its class has the same default.
     files = {choice.replace("=", "/"): COPIES[choice], "quantize/_without_data": WITHOUT_DATA}
     for name, text in files.items():
         path = tmp_path / f"old/conf/{name}.yaml"
@@ -132,3 +146,10 @@ def test_a_key_that_only_repeated_another_is_refused(run, tmp_path):
     for override in ("quantize.levels=[8]", "+quantize.levels=[8]", "experiment=mine"):
         with pytest.raises(UserError, match=r"no key quantize\.levels"):
             run(override)
+
+
+def test_a_record_of_format_1_took_its_outputs_as_plain(run):
+    assert read_record(STORED, "")["task"] == [{"output": "scores", "kind": "plain"}]
+    after = run(*SETTINGS, "model.outputs={scores:values}").directory
+    text = run("job=diff", "job.before_path=.", f"job.after_path={after}").directory / "diff.md"
+    assert "judged as other kinds" in text.read_text()
