@@ -49,4 +49,6 @@ def migrated_config(config: Mapping[str, Any]) -> dict[str, Any]:
     groups = {group: migrated_group(group, values) for group, values in config.items()}
     for group in _MIRRORS.keys() & groups.keys():
         groups[group] = {k: v for k, v in groups[group].items() if k not in _MIRRORS[group]}
+    if isinstance(groups.get("model"), dict):
+        groups["model"] = {"outputs": None, "state": None, **groups["model"]}
     return {**groups, "rewrite": {"_target_": "", "enabled": False}}

@@ -3,12 +3,11 @@
 import math
 from dataclasses import replace
 
-from pipeline.graph import Graph, Operator, Tensor, Trait, constant
+from pipeline.graph import Graph, Operator, Tensor
 
 
 def with_fresh_shapes(graph: Graph) -> Graph:
     """A dynamic size stored as 0 becomes 1, and RESHAPE of a static input gets its static shape."""
-    graph = _with_listed_axes(graph)
     fresh: dict[Tensor, Tensor] = {}
     for tensor in graph.activations:
         op = graph.producer.get(tensor)
@@ -21,18 +20,6 @@ def with_fresh_shapes(graph: Graph) -> Graph:
             sizes = zip(tensor.shape, tensor.shape_signature, strict=True)
             fresh[tensor] = replace(tensor, shape=tuple(size or int(s < 0) for size, s in sizes))
     return graph.rewired(fresh) if fresh else graph
-
-
-def _with_listed_axes(graph: Graph) -> Graph:
-    """A reduction's constant axes become a list. Its kernel takes them in any shape."""
-    changes = {}
-    for op in graph.operators:
-        axes = op.input(1) if op.has(Trait.REDUCES) else None
-        if axes and axes.is_constant and len(axes.shape) != 1:
-            changes[op] = [
-                op.with_inputs({1: constant(axes.name, axes.values.ravel(), axes.dtype)})
-            ]
-    return graph.replacing(changes)
 
 
 def _reshaped(op: Operator, x: Tensor) -> tuple[int, ...] | None:

@@ -27,6 +27,7 @@ def loading(model, path, **keys):
     """The samples, and the run that read them."""
     stage = LoadData(path=path and str(path), holdout=0, seed=0, **keys)
     run = Run(Path(tempfile.gettempdir(), "unwritten"), Cache(CacheConfig(enabled=False)))
+    stage.borrowed = {"quantize.guards": False}  # The samples then come as they were read.
     stage.check()
     return stage.run(run, model)["data"].calibration, run
 

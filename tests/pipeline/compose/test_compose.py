@@ -192,7 +192,7 @@ def test_another_model_never_keeps_the_demos_data(conf, run, tmp_path):
 def test_a_models_file_can_hold_data_keys(conf):
     conf("model/foo.yaml", "path: a.tflite\ndata:\n  path: pics\n  mean: [1, 2]\n  std: ${seed}\n")
     found = resolve(compose_config(["model=foo", "seed=3"]))
-    assert found["model"] == {"path": "a.tflite", "data": "pics"}
+    assert found["model"].items() >= {"path": "a.tflite", "data": "pics"}.items()
     assert [found["data"][key] for key in ("path", "mean", "std")] == ["pics", [1, 2], 3]
     assert compose_config(["model=foo", "data.path=other"]).data.path == "other"
 

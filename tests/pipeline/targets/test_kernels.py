@@ -51,7 +51,7 @@ def steps_off(result, samples):
 
 
 def check(code, model, samples, dtype, **keys):
-    keys |= {"output_model_dtype": dtype, "input_type": dtype, "levels": [8, 16]}
+    keys |= {"output_model_dtype": dtype, "input_type": dtype, "levels": [4, 8, 16]}
     result = quantized(model, samples, TARGET, **keys)
     op = [op for op in result.operators if op.code == code][-1]
     assert any(tensor.is_quantized for tensor in op.operands)

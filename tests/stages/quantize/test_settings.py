@@ -63,6 +63,7 @@ KEYS = {
     "solver.qerror_ratio": (1, SEARCH),
     "solver.max_error": (1e-3, SEARCH),
     "solver.min_sqnr_db": (60, SEARCH),
+    "solver.min_agreement": (2, SEARCH),
     "solver.max_top1_drop": (0.1, SEARCH),
     "solver.metric": ("math.hypot", SEARCH),
     "solver.max_metric_drop": (0.1, SEARCH),

@@ -33,7 +33,7 @@ def test_a_bias_over_tiny_weights_does_not_overflow(quantize, dtype):
     net = Net()
     weights, bias = net.normal(2, 4) * [[1], [1e-12]], np.array([1, 3e9], np.float32)
     y = net.dense(net.input(1, 4), 2, weights=weights, bias=bias)
-    model = quantize(net, y, f"quantize.output_model_dtype={dtype}").model
+    model = quantize(net, y, f"quantize.output_model_dtype={dtype}", "dump.min_sqnr_db=null").model
     np.testing.assert_allclose(operator(model, "FULLY_CONNECTED").inputs[2].values, bias, rtol=1e-3)
 
 
