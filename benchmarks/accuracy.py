@@ -12,8 +12,8 @@ Rows = Iterator[list[str]]
 PLAIN = "solver=none dump.min_sqnr_db=null"
 RESULTS = {
     "one uint8": "target=circle",
-    "litert-quantizer a8w8": "target=litert solver.levels=[8,16]",
-    "litert-quantizer a8w4": "target=litert solver.levels=[4,8,16] quantize.weight_bits=4",
+    "litert-quantizer a8w8": "target=litert solver.levels=[8,16,32]",
+    "litert-quantizer a8w4": "target=litert solver.levels=[4,8,16,32] quantize.weight_bits=4",
 }
 ABLATIONS = {
     "all steps": "",

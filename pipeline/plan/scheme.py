@@ -72,9 +72,10 @@ class Scheme:
         if floats and len(floats) == len(listed) and not file.dtype:
             default = floats[0]
         mixed = config.allow_float and bool(floats or not listed)
-        # Slow integer kernels are for those who ask for integers alone, or go on to edit them.
+        # Slow integer kernels are for those who ask for integers or 16 bits, or go on to edit them.
+        wide = default.activations.bits == 16 or (16 in listed and set(floats) <= {FLOAT})
         edited = on_grid or set(config.then) - {Algorithm.ConvertToFakeQuantizedModel}
-        for_speed = mixed and not edited and default.activations.bits != 16
+        for_speed = mixed and not (edited or wide)
         target = target.without_slow_kernels(integer=for_speed)
         io_type = default.activations if one and not on_grid else DType.float32
         allowed, modes = listed or target.default_levels, target.levels_like(default)

@@ -198,3 +198,9 @@ def test_hybrid_weights_leave_short_rows_to_float_arithmetic(run, tmp_path):
     x = n.conv(n.conv(n.input(1, 48, 48, 8), 64, name="short"), 64, 3, name="long")
     outcome = run(*n.save(tmp_path, x, count=2), "quantize=QuantizeWeights", "quantize.hybrid=true")
     assert outcome.result["layers"] == {"short": "weights8", "long": "dynamic8"}
+
+
+def test_listing_16_bits_takes_every_integer_kernel():
+    model, samples = built(lambda n: n.softmax(n.dense(n.input(1, 8), 4)))
+    for levels, left in ([8, 32], set()), ([8, 16, 32], {"SOFTMAX"}):
+        assert undelegated(quantized(model, samples, TARGET, levels=levels)) == left
