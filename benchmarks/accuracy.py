@@ -114,7 +114,8 @@ def wide(folder: Path) -> Rows:
         theirs = min(sides, key=lambda side: side["wide_mac_share"])
         row = [theirs["wide_mac_share"]]
         for job in (borders, "experiment=one solver=sensitivity"):
-            found = _judged(folder, name, f"{job} solver.max_error={theirs['calibration_mae']}")
+            goal = f"solver.max_error={theirs['calibration_mae']} dump.min_sqnr_db=null"
+            found = _judged(folder, name, f"{job} {goal}")
             row += found["wide_mac_share"], found["mae"] / theirs["mae"]
         rows.append(row)
         yield [name, *(f"{x:.2f}" for x in row)]
