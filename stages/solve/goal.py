@@ -62,7 +62,7 @@ class Goal(ABC):
         Where float is only the last resort, the widest integer model counts if it meets the goal.
         """
         search = evaluator.search
-        widest = evaluator.score(search.uniform(max(search.offered, key=lambda mode: mode.bits)))
+        widest = evaluator.score(search.uniform(search.finest_offered))
         widest = widest if self.met(widest, evaluator) else evaluator.widest
         half: Array = np.maximum(-self.excess(widest, evaluator).mean(0) / 2, 0)
         return half

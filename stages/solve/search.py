@@ -92,8 +92,9 @@ class Search:
         preferred = 4 if scheme.default.level == 4 else 8, 8, 16, *self.levels
         self.narrow = next(self.levels[level] for level in preferred if level in self.levels)
         wider = 16, "weights8", "dynamic8", "weights16"
-        plain = max(self.offered, key=lambda mode: mode.bits)
-        self.wide = next((self.levels[n] for n in wider if n in self.levels), plain)
+        self.finest_offered = max(self.offered, key=lambda mode: mode.bits)
+        """The mode with the most bits, leaving out float where that is only the last resort."""
+        self.wide = next((self.levels[n] for n in wider if n in self.levels), self.finest_offered)
         # XNNPACK runs a result faster than its simulation, unless that has 16-bit operators.
         self.on_runtime = scheme.target.for_speed and 16 not in self.levels
         self._load = scheme.target.runtime.load if self.on_runtime else Session.simulating
