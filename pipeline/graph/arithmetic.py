@@ -34,12 +34,13 @@ def _least_scale(least: float, peak: Array, *, relative: bool) -> float:
 def asymmetric(
     low: ArrayLike, high: ArrayLike, dtype: DType, axis: int = 0, *, relative: bool = False
 ) -> tuple[Grid, Array, Array]:
-    """Return an 8-bit grid that holds zero exactly, and its lowest and highest real value."""
+    """Return a grid of up to 8 bits that holds zero exactly, and its real ends."""
+    steps = 2**dtype.bits - 1
     lo = np.minimum(np.array(low, np.float32, ndmin=1), 0).astype(np.float64)
     hi = np.maximum(np.array(high, np.float32, ndmin=1), 0).astype(np.float64)
-    step = np.maximum((hi - lo) / 255, _least_scale(1e-5, hi - lo, relative=relative))
+    step = np.maximum((hi - lo) / steps, _least_scale(1e-5, hi - lo, relative=relative))
     zero = round_away(-lo / step)
-    ends = (-zero * step).astype(np.float32), ((255 - zero) * step).astype(np.float32)
+    ends = (-zero * step).astype(np.float32), ((steps - zero) * step).astype(np.float32)
     return Grid.of(dtype, step, zero + dtype.limits[0], axis), *ends
 
 
@@ -87,7 +88,7 @@ def round_within(values: Array, grid: Grid, low: Array, high: Array, *, centred:
     # The cast cuts towards zero, which completes the rounding.
     if centred:
         return np.clip(steps, -last, last, out=steps).astype(grid.dtype.numpy)
-    integers: Array = np.minimum(steps, 255, out=steps).astype(np.uint8)
+    integers: Array = np.minimum(steps, last - first, out=steps).astype(np.uint8)
     integers += first % 256
     return integers.view(grid.dtype.numpy)
 
@@ -97,7 +98,7 @@ def round_onto(values: Array, grid: Grid) -> Array:
     inverse, zero = (grid.spread(x, values.ndim) for x in (_inverse(grid.scale), grid.zero_point))
     first, last = grid.dtype.limits
     steps = round_away(np.asarray(values.astype(np.float64) * inverse)) + zero
-    lowest = first if grid.dtype.bits == 8 else -last
+    lowest = first if grid.dtype.bits == 8 or not first else -last
     return np.asarray(np.clip(steps, lowest, last)).astype(grid.dtype.numpy)
 
 

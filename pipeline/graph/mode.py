@@ -50,6 +50,8 @@ class Mode(NamedTuple):
 
     @property
     def level(self) -> Level:
+        if self.weights is DType.uint4:
+            return "w4a16"
         if self.is_integer:
             return 4 if self.bits == (8, 4) else self.activations.bits
         kind = "dynamic" if self.compute is Compute.dynamic else "weights"

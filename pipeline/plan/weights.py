@@ -54,7 +54,7 @@ def round_weights(
         return replace(
             tensor, dtype=dtype, data=tensor.values.astype("f2"), grid=None, recorded=None
         )
-    values, centred = np.moveaxis(tensor.values, axis, 0), dtype is not DType.uint8
+    values, centred = np.moveaxis(tensor.values, axis, 0), dtype.limits[0] < 0
     step, others = max(BLOCK * len(values) // values.size, 1), tuple(range(1, values.ndim))
     blocks = [slice(at, at + step) for at in range(0, len(values), step)]
     extremes = np.hstack([*each(lambda b: [values[b].min(others), values[b].max(others)], blocks)])
@@ -86,7 +86,7 @@ def _earlier_grid(tensor: Tensor, dtype: DType, axis: int | None) -> Grid | None
     count = 1 if axis is None else tensor.shape[axis]
     if not len(grid.scale) == len(low) == len(high) == count:
         return None
-    steps = 255 if dtype is DType.uint8 else 2 * dtype.limits[1]
+    steps = dtype.limits[1] * (2 if dtype.limits[0] else 1)
     if not np.allclose(high - low, steps * grid.scale, rtol=1e-4, atol=0):
         return None
     grid = replace(grid, dtype=dtype, axis=axis or 0)
@@ -99,7 +99,7 @@ def dequantized(weights: Tensor) -> Tensor:
     assert weights.data is not None and weights.grid and weights.recorded
     grid, rank = weights.grid, len(weights.shape)
     values = weights.data.astype(np.float32) * grid.spread(grid.scale, rank)
-    if weights.dtype is DType.uint8:
+    if not weights.dtype.limits[0]:
         values += grid.spread(weights.recorded[0], rank)
     return replace(weights, dtype=DType.float32, data=values)
 

@@ -106,7 +106,7 @@ def _cause(collapse: Collapse, values: dict[Tensor, Array], made: Operator) -> s
         if uneven := _uneven(values[candidate]):
             return uneven if candidate is tensor else f"in its input {candidate.name!r}, {uneven}"
     weights = made.weights if made.layout else None
-    if weights and weights.dtype is DType.int4:
+    if weights and weights.dtype.bits == 4:
         return "its weights have 4 bits"
     if weights and weights.grid and len(weights.grid.scale) < tensor.shape[-1]:
         return "its weights have one scale for all channels"

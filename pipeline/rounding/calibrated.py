@@ -58,7 +58,7 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
     operators, samples = weighted_operators(model), affordable(model, samples)
     exact, quantized, twins = Layerwise(model, samples), None, {}
     # 4-bit weights absorb the error of earlier operators. At 8 bits that error is mostly noise.
-    if method.compensate and mode == recipe.scheme.default and mode.weights is DType.int4:
+    if method.compensate and mode == recipe.scheme.default and mode.weights.bits == 4:
         quantized = Layerwise(assembled(recipe.uniform_plan(mode)), samples)
         twins = dict(zip(operators, weighted_operators(quantized.model), strict=True))
     waiting: list[_Job] = []

@@ -32,6 +32,7 @@ def with_calibrated_weights(
         if samples and mode.weights.bits <= 8 and mode.encoding not in recipe.rounding.encodings:
             # Modes with the same encoding share their weights, so one of them stands for all.
             narrow = Mode(scheme.target.narrow, *mode.encoding)
+            narrow = mode if mode.weights is DType.uint4 else narrow  # It has no 8-bit kernels.
             chosen = scheme.default if mode.encoding == scheme.default.encoding else narrow
             recipe = with_results(recipe, chosen, calibrated(memo, recipe, samples, chosen))
     return recipe

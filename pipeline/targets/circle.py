@@ -10,10 +10,12 @@ from pipeline.targets.target import Target
 
 MODES = UINT8, INT16 = Mode(DType.uint8, DType.uint8), Mode(DType.int16, DType.int16)
 
+W4A16 = Mode(DType.int16, DType.uint4)
+"""4-bit weights as TICO writes them: unsigned, with a zero point for each channel."""
 
 # The table of ONE's QuantizeWithMinMax pass.
 ONE_KERNELS = {
-    **rows("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV", Kernel(), *MODES),
+    **rows("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV", Kernel(), *MODES, W4A16),
     **rows(
         """ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND
         BROADCAST_TO CAST COS CUMSUM DEPTH_TO_SPACE DIV ELU EMBEDDING_LOOKUP EQUAL EXP EXPAND_DIMS
@@ -68,7 +70,7 @@ class Circle(Target):
     format = Format.circle
     runtimes = "NPU back ends of Samsung ONE (not onert or circle-interpreter: see target=onert)"
     kernels = merged(KERNELS, _WEIGHTS_ONLY)
-    levels = {8: UINT8, 16: INT16}
+    levels = {8: UINT8, "w4a16": W4A16, 16: INT16}
     granularities = {
         DType.uint8: (Granularity.channel, Granularity.layer),
         DType.int16: (Granularity.channel,),

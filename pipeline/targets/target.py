@@ -95,7 +95,9 @@ class Target(Stage):
     @property
     def default_levels(self) -> list[Level]:
         """The levels of a run that lists none. 16 bits are slower than float where speed counts."""
-        return [n for n in self.levels if (n != 16 if self.for_speed else isinstance(n, int))]
+        if self.for_speed:
+            return [level for level in self.levels if level != 16]
+        return [level for level, mode in self.levels.items() if mode.is_integer or mode == FLOAT]
 
     def with_kernels(self, kernels: KernelTable) -> Self:
         """A copy of this target in which these kernels are added, or replace its own."""
@@ -123,7 +125,7 @@ class Target(Stage):
         return {mode.activations: mode for level, mode in self.levels.items() if level in (8, 16)}
 
     def level(self, name: object) -> Mode | None:
-        """The mode with float activations that a user's spelling names, such as `dynamic8`."""
+        """The mode that a user's spelling names, such as `dynamic8`, if it has a name."""
         level = level_named(name)
         return self.levels.get(level) if isinstance(level, str) else None
 
@@ -146,11 +148,15 @@ class Target(Stage):
             )
         if weight_bits not in (4, 8):
             raise UserError(f"weight_bits is {weight_bits}. Use 8 or 4.")
-        if weight_bits == 4 and (mode := mode._replace(weights=DType.int4)) not in self.modes:
-            raise UserError(
-                f"target={self.name} cannot run 4-bit weights under integer activations. "
-                "Use weight_bits=8, target=litert, or quantize=QuantizeWeights."
-            )
+        if weight_bits == 4:
+            narrow = {m.activations: m for m in self.modes if m.is_integer and m.bits[1] == 4}
+            if dtype not in narrow:
+                others = "".join(f" or quantize.output_model_dtype={other}" for other in narrow)
+                raise UserError(
+                    f"target={self.name} cannot run 4-bit weights under {dtype} activations. "
+                    f"Use weight_bits=8{others}."
+                )
+            mode = narrow[dtype]
         return mode._replace(granularity=granularity or allowed[0])
 
     def levels_like(self, default: Mode) -> dict[Level, Mode]:
@@ -197,10 +203,13 @@ class Target(Stage):
         return dynamic if self.kernel(op, dynamic) else weights_only(weights.dtype)
 
 
+_WIDER = {DType.int4: DType.int8, DType.uint4: DType.int16}
+
+
 @cache
 def _substitutes(wanted: Mode, for_speed: bool) -> list[Mode]:
     """The modes that may stand in for one, the nearest first, short of float32 weights."""
-    wider = wanted._replace(weights=DType.int8) if wanted.weights is DType.int4 else wanted
+    wider = wanted._replace(weights=_WIDER.get(wanted.weights, wanted.weights))
     if not wanted.is_integer:
         narrow = [wanted._replace(compute=c) for c in (Compute.dynamic, Compute.float)]
         return [wanted, *narrow * (wider != wanted), wider, wider._replace(compute=Compute.float)]

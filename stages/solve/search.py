@@ -89,7 +89,8 @@ class Search:
             raise UserError("solver.levels allows only float, and quantize.allow_float is false.")
         self.finest = max(self.levels.values(), key=lambda mode: mode.bits)
         self.smallest = min(self.levels.values(), key=lambda mode: mode.bits[::-1])
-        preferred = 4 if scheme.default.level == 4 else 8, 8, 16, *self.levels
+        four_bits = scheme.default.level in (4, "w4a16")
+        preferred = scheme.default.level if four_bits else 8, 8, "w4a16", 16, *self.levels
         self.narrow = next(self.levels[level] for level in preferred if level in self.levels)
         wider = 16, "weights8", "dynamic8", "weights16"
         self.finest_offered = max(self.offered, key=lambda mode: mode.bits)

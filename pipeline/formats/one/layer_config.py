@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError, some
-from pipeline.graph import DType, Granularity, Mode
+from pipeline.graph import FLOAT, DType, Granularity, Mode
 
 _FILE_KEYS = ("default_quantization_dtype", "default_granularity", "layers", "model_path")
 
@@ -52,7 +52,7 @@ def layer_config(
     entries = [
         {"name": name, "dtype": str(mode.activations), "granularity": str(mode.granularity)}
         | ({"weight_bits": min(mode.weights.bits, 8)} if has_int4(default, mode) else {})
-        if isinstance(mode.level, int)
+        if mode.is_integer or mode == FLOAT
         else {"name": name, "dtype": mode.level}
         for name, mode in layers.items()
     ]
@@ -63,7 +63,7 @@ def layer_config(
 
 
 def has_int4(*modes: Mode) -> bool:
-    return any(mode.weights is DType.int4 for mode in modes)
+    return any(mode.weights.bits == 4 for mode in modes)
 
 
 def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

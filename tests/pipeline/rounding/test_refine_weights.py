@@ -153,5 +153,5 @@ def test_a_16_bit_depthwise_layer_keeps_8_bit_weights(run, tmp_path):
 @pytest.mark.parametrize("target", ["circle", "onert"])
 def test_other_targets_refuse_4_bits_before_any_work(run, target, monkeypatch):
     monkeypatch.setattr(Session, "run", lambda *_, **__: pytest.fail("the model ran"))
-    with pytest.raises(UserError, match="litert"):
+    with pytest.raises(UserError, match="4-bit weights under uint8"):
         run(f"target={target}", "quantize.weight_bits=4")
