@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.analysis.control_flow import feeding
 from pipeline.engine.session import Session
 from pipeline.formats.task import Part
-from pipeline.graph import Array, DType, Graph, Operator, Tensor, Trait
+from pipeline.graph import Array, Graph, Operator, Tensor, Trait
 from pipeline.plan.recipe import Recipe
 from pipeline.report.comparison import Comparison
 

@@ -9,7 +9,7 @@ from pipeline.analysis.weights import is_gate, sole_users
 from pipeline.config.tuning import TUNING
 from pipeline.engine.layerwise import Layerwise, affordable
 from pipeline.formats.samples import Samples
-from pipeline.graph import FLOAT, Array, DType, Mode, Model, Operator
+from pipeline.graph import FLOAT, Array, Mode, Model, Operator
 from pipeline.graph.tensor import stored
 from pipeline.plan.apply import assembled
 from pipeline.plan.recipe import Recipe, Rounding
