@@ -101,9 +101,13 @@ class SolverConfig(StageConfig):
     max_top1_drop: float | None = None
     metric: str | None = None
     max_metric_drop: float | None = None
+    max_kl: float | None = None
     max_wide_share: float | None = None
     max_bytes: int | None = None
     max_activation_bytes: int | None = None
+    max_arena_bytes: int | None = None
+    max_cycles: int | None = None
+    max_sram_bytes: int | None = None
     min_speedup: float | None = None
     levels: Any = None
     side: Side = Side.auto
@@ -122,6 +126,8 @@ class DumpConfig(StageConfig):
     visq: list[VisqMetric] = field(default_factory=list)
     enable_huffman_code: bool = False
     c_array: bool = False
+    c_symbol: str | None = None
+    c_section: str | None = None
 
 
 @dataclass
@@ -139,4 +145,12 @@ ERROR_KEYS = (
     "max_metric_drop",
     "min_agreement",
 )
-BUDGET_KEYS = ("max_wide_share", "max_bytes", "max_activation_bytes", "min_speedup")
+BUDGET_KEYS = (
+    "max_wide_share",
+    "max_bytes",
+    "max_activation_bytes",
+    "max_arena_bytes",
+    "max_cycles",
+    "max_sram_bytes",
+    "min_speedup",
+)

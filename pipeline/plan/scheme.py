@@ -71,13 +71,14 @@ class Scheme:
         _check_listed(config, default, listed, integers=len(floats) < len(listed))
         if floats and len(floats) == len(listed) and not file.dtype:
             default = floats[0]
-        mixed = config.allow_float and bool(floats or not listed)
+        allow_float = config.allow_float and target.runs_float
+        mixed = allow_float and bool(floats or not listed)
         # Slow integer kernels are for those who ask for integers or 16 bits, or go on to edit them.
         wide = default.activations.bits == 16 or (16 in listed and set(floats) <= {FLOAT})
         edited = on_grid or set(config.then) - {Algorithm.ConvertToFakeQuantizedModel}
         for_speed = mixed and not (edited or wide)
         target = target.without_slow_kernels(integer=for_speed)
-        io_type = default.activations if one and not on_grid else DType.float32
+        io_type = default.activations if one and not on_grid else target.io_type
         allowed, modes = listed or target.default_levels, target.levels_like(default)
         return Scheme(
             target,
@@ -87,7 +88,7 @@ class Scheme:
             _io_types("output_type", config.output_type or io_type, model.main.outputs, target),
             {level: modes[level] for level in allowed},
             one,
-            config.allow_float,
+            allow_float,
             config.save_min_max,
             mixed,
             on_grid,

@@ -39,6 +39,12 @@ class Target(Stage):
     """The weight granularities that each integer activation type allows, the default first."""
     io_types: tuple[DType, ...]
     """The types that the model's float inputs and outputs may take."""
+    io_type = DType.float32
+    """The type that they take where the user sets none."""
+    runs_float = True
+    """Whether an operator may stay float. If not, `quantize.allow_float` counts as false."""
+    keeps_pools = False
+    """Whether refinement leaves a global AVERAGE_POOL_2D alone, because a MEAN costs more."""
     runtime = Runtime()
     rewrites: tuple[Rewrite, ...] = ()
     """These rewrites run on the float model, after its clean-up and before calibration."""

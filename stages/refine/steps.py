@@ -131,7 +131,8 @@ class Refine(RefineConfig, Stage):
 def _fused(recipe: Recipe) -> Recipe:
     kernels, narrow = recipe.scheme.target.kernels, recipe.scheme.target.levels[8]
     pool, mean = (kernels.get(code, {}).get(narrow) for code in ("AVERAGE_POOL_2D", "MEAN"))
-    pools = [global_pools_to_means] if pool and pool.strict and mean else []
+    swaps = pool and pool.strict and mean and not recipe.scheme.target.keeps_pools
+    pools = [global_pools_to_means] if swaps else []
     model = rewritten(recipe.model, fuse_activations, *pools)
     return recipe if model is recipe.model else replace(recipe, model=model)
 
