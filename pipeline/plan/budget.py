@@ -1,11 +1,17 @@
 """Bounds on what a model may cost."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from pipeline.analysis.cost import cost_of
+from pipeline.config import SolverConfig
+from pipeline.errors import UserError
 from pipeline.formats.flatbuffer.writer import file_size
 from pipeline.graph import Model
+from pipeline.targets import Runtime, Target
+
+# The budgets that only a runtime can measure, and the target whose runtime does.
+_MEASURED = {"max_arena_bytes": "tflm", "max_cycles": "ethos_u", "max_sram_bytes": "ethos_u"}
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,22 @@ class Budget:
     max_bytes: int | None = None
     max_activation_bytes: int | None = None
     min_speedup: float | None = None
+    max_arena_bytes: int | None = None
+    max_cycles: int | None = None
+    max_sram_bytes: int | None = None
+
+    @staticmethod
+    def of(config: SolverConfig) -> "Budget":
+        return Budget(**{field.name: getattr(config, field.name) for field in fields(Budget)})
+
+    def check(self, target: Target) -> None:
+        """Refuse a limit on something that the target's runtime does not measure."""
+        for key, measuring in _MEASURED.items():
+            if key in self.limits and key.removeprefix("max_") not in target.runtime.measures:
+                raise UserError(
+                    f"solver.{key} is a budget of target={measuring}, and the target is "
+                    f"{target.name}. Choose that target, or drop the key."
+                )
 
     @property
     def limits(self) -> dict[str, float]:
@@ -26,7 +48,7 @@ class Budget:
     def __bool__(self) -> bool:
         return bool(self.limits)
 
-    def spent(self, model: Model, time_share: float = 0.0) -> dict[str, float]:
+    def spent(self, model: Model, runtime: Runtime, time_share: float = 0.0) -> dict[str, float]:
         """What the model takes of each budget that is set. Only a solver predicts `time_share`."""
         if not self:
             return {}
@@ -37,6 +59,8 @@ class Budget:
             "max_activation_bytes": cost.activation_bytes,
             "min_speedup": time_share,
         }
+        if not _MEASURED.keys().isdisjoint(self.limits):
+            amounts |= {f"max_{name}": x for name, x in runtime.footprint(model).items()}
         return {key: amounts[key] for key in self.limits}
 
     def broken(self, spent: Mapping[str, float]) -> list[str]:

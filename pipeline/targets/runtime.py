@@ -1,11 +1,12 @@
 """The runtime on which a target's results are judged."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Sample, Samples
-from pipeline.graph import Model
+from pipeline.graph import Model, Operator
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,25 @@ class Latency:
     """The operators that the runtime's delegate leaves to slower kernels."""
 
 
+@dataclass(frozen=True)
+class Firmware:
+    """A result as a microcontroller holds it, and what its interpreter must be given."""
+
+    file: str
+    content: bytes
+    kernels: list[str]
+    """The methods of `tflite::MicroMutableOpResolver` that add its operators."""
+    arena_bytes: int
+    arena_is_estimate: bool
+
+
 class Runtime:
     """Loads and checks results. This base class simulates them in float, on any target."""
 
     name = "simulation"
     is_simulated = True
+    measures: tuple[str, ...] = ()
+    """The figures that `footprint` gives, such as "cycles". Each has a budget, `solver.max_*`."""
 
     def load(self, model: Model) -> Session:
         """Make a result ready to run."""
@@ -41,4 +56,16 @@ class Runtime:
 
     def latency(self, result: Model, source: Model, sample: Sample) -> Latency | None:
         """Time a result beside its source on one sample. A simulation has no time to give."""
+        return None
+
+    def footprint(self, result: Model) -> dict[str, int]:
+        """What a result takes of the device, by the names in `measures`."""
+        return {}
+
+    def cycles(self, result: Model) -> Mapping[Operator, float]:
+        """What each operator of a result costs, on a runtime that measures "cycles"."""
+        raise NotImplementedError
+
+    def firmware(self, result: Model) -> Firmware | None:
+        """The form in which a result is deployed, if that is not its own file."""
         return None

@@ -175,7 +175,7 @@ def judge(written: Written, path: Path) -> None:
 
     for note in run.memo(check, "runtime", digest, shared=True).values():
         run.note(note.item())
-    if broken := solution.budget.broken(solution.budget.spent(written.result)):
+    if broken := solution.budget.broken(solution.budget.spent(written.result, runtime)):
         raise UserError(
             f"The model is over its budget: it takes {' and '.join(broken)}. "
             "Raise the budget, or relax the error goal; solver=sensitivity searches within it."

@@ -203,7 +203,8 @@ class Search:
 
         def measure(model: Model) -> dict[str, float]:
             timed = budget.min_speedup is not None
-            return budget.spent(model, self.cost(model) / self.float_cost if timed else 0)
+            share = self.cost(model) / self.float_cost if timed else 0
+            return budget.spent(model, self.recipe.scheme.target.runtime, share)
 
         parts = "spent", *budget.limits, repr(self.costs)
         return self._measure(layers, measure, *parts) if budget else {}

@@ -72,6 +72,7 @@ class Solver(SolverConfig, Stage):
 
     def check(self, target: Target) -> None:
         goal_of(self)
+        Budget.of(self).check(target)
         allowed_levels(self.levels, target)
         self.task_metric()
         if self.cost_table:
@@ -98,9 +99,7 @@ class Solver(SolverConfig, Stage):
     def run(self, run: Run, source: Model, model: Model, recipe: Recipe, data: Data) -> Artifacts:
         if (self.side is not Side.auto or self.visq_file) and not self.takes_sides:
             run.note("solver.side and solver.visq_file have an effect only under solver=bisection.")
-        budget = Budget(
-            self.max_wide_share, self.max_bytes, self.max_activation_bytes, self.min_speedup
-        )
+        budget = Budget.of(self)
         costs = self.costs(run, recipe)
         goal = goal_of(self) or (None if budget else self.default_goal())
         if goal and data.distinct is not None and data.distinct < TUNING.fewest_samples:
@@ -109,7 +108,8 @@ class Solver(SolverConfig, Stage):
                 f"{TUNING.fewest_samples}, and about 100 are best. Add samples, or use solver=none "
                 "without a goal, whose result is not confirmed."
             )
-        if recipe.widened and budget and budget.broken(budget.spent(recipe.build({}))):
+        runtime = recipe.scheme.target.runtime
+        if recipe.widened and budget and budget.broken(budget.spent(recipe.build({}), runtime)):
             # The user's budget comes before refinement's wide operators.
             recipe = replace(recipe, widened=dict.fromkeys(recipe.widened, recipe.scheme.default))
         with ExitStack() as closing:
