@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from pipeline.analysis.liveness import Liveness
+from pipeline.formats.flatbuffer.buffers import Buffers
 from pipeline.formats.flatbuffer.packing import raw_bytes
-from pipeline.formats.flatbuffer.writer import Buffers
-from pipeline.graph import DType, Model, Operator, Trait
+from pipeline.graph import DType, Model, Operator, Tensor, Trait
 
 WIDE = {DType.int16, DType.float16, DType.float32}
 _NOT_DATA = {DType.int32, DType.int64, DType.bool}
@@ -50,6 +50,11 @@ def cost_of(model: Model) -> Cost:
     )
 
 
+def _scale_bytes(tensor: Tensor) -> int:
+    """The float16 scales of blocks are constants too."""
+    return 2 * tensor.size // tensor.block if tensor.block else 0
+
+
 def constant_bytes(model: Model) -> int:
     buffers, constants = Buffers(), (t for t in model.tensors if t.is_constant)
-    return sum({buffers.index(raw_bytes(t)): t.bytes for t in constants}.values())
+    return sum({buffers.index(raw_bytes(t)): t.bytes + _scale_bytes(t) for t in constants}.values())

@@ -2,22 +2,31 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from pipeline.analysis.control_flow import has_variables, is_stateful
+from pipeline.engine.blocks import has_blocks, without_slow_blocks
 from pipeline.engine.failures import DELEGATE, failure
 from pipeline.engine.simulation import lower
-from pipeline.formats.flatbuffer.writer import serialize
+from pipeline.errors import UserError, some
+from pipeline.formats.flatbuffer.writer import chunks, serialize
 from pipeline.graph import Array, DType, Graph, Grid, Model, Operator, Tensor
 from pipeline.graph.arithmetic import round_onto
 from pipeline.graph.builder import Builder
-from pipeline.util.workers import interruptibly
+from pipeline.util.mapped import HELD_BYTES, scratch_file
+from pipeline.util.workers import interruptibly, thread_count
+
+# The threads share one interpreter if the weights take more than this.
+SHARED_BYTES = 2**28
 
 _starting = threading.Lock()
 _FAULTS = RuntimeError, ValueError, MemoryError
@@ -33,8 +42,26 @@ class Session:
         self._loops = any(op.code == "WHILE" for op in model.operators)
         self._fetched = [t for t in dict.fromkeys(graph.outputs) if not t.is_constant]
         self._stateful, self._has_variables = is_stateful(model), has_variables(model)
-        self._content = serialize(model.calling(replace(graph, outputs=tuple(self._fetched))))
-        self._local = threading.local()
+        called = model.calling(replace(graph, outputs=tuple(self._fetched)))
+        called = without_slow_blocks(called, delegate=delegate)
+        self._blocks = {op.outputs[0] for op in called.main.operators if has_blocks(op)}
+        size = sum({id(t.data): t.bytes for t in called.tensors if t.is_constant}.values())
+        self._file = self._source(called, size)
+        # Each interpreter packs its own copy of the weights. Threads take turns on a large one.
+        shared = size > SHARED_BYTES and not (self._stateful or self._loops)
+        self._threads = thread_count() if shared else 1
+        self._turn: Any = threading.Lock() if shared else nullcontext()
+        self._local: Any = SimpleNamespace() if shared else threading.local()
+
+    def _source(self, model: Model, size: int) -> dict[str, object]:
+        """What interpreters load: the model's bytes, or a scratch file that they all map."""
+        if size <= HELD_BYTES:
+            return {"model_content": serialize(model)}
+        file = scratch_file()
+        weakref.finalize(self, file.close)
+        file.writelines(chunks(model))
+        file.flush()
+        return {"model_path": f"/dev/fd/{file.fileno()}"}
 
     @staticmethod
     def simulating(
@@ -47,7 +74,8 @@ class Session:
         """Run one sample. A stateful model starts afresh, or resumes this thread's last run."""
         shapes = [values.shape for values in inputs]
         try:
-            return self._run(inputs, shapes, resume=resume)
+            with self._turn:
+                return self._run(inputs, shapes, resume=resume)
         except _FAULTS as error:
             cause = self._behind_delegate(shapes) if DELEGATE in str(error) else None
             raise failure(cause or error, self.graph, simulated=self._simulated) from error
@@ -90,18 +118,24 @@ class Session:
 
     def repeater(self, inputs: Sequence[Array]) -> Callable[[], object]:
         """Run one sample, and return a call that runs it again with nothing copied or checked."""
+        if self._threads > 1:
+            self._threads, self._local = 1, SimpleNamespace()
         self.run(inputs)
         invoke: Callable[[], object] = self._local.interpreter.invoke
         return invoke
 
     def undelegated(self) -> list[Operator]:
-        """The operators that XNNPACK leaves to the built-in kernels.
+        """The operators that XNNPACK leaves to the built-in kernels."""
+        known = getattr(self._local, "interpreter", None)
+        return self._left_by(known or self._allocated([t.shape for t in self.graph.inputs]))
+
+    def _left_by(self, interpreter: Any) -> list[Operator]:
+        """Find the operators that lie in no delegated part.
 
         LiteRT lists one node for each part that XNNPACK took, after the model's own. The part's
         operators are those between that node's inputs and its outputs.
         """
-        known = getattr(self._local, "interpreter", None)
-        nodes = (known or self._allocated([t.shape for t in self.graph.inputs]))._get_ops_details()
+        nodes = interpreter._get_ops_details()
         own = [node for node in nodes if node["op_name"] != "DELEGATE"]
         producers = {int(t): node for node in own for t in node["outputs"]}
         taken = set()
@@ -121,11 +155,17 @@ class Session:
         return [op for op in left if not all(tensor.is_constant for tensor in op.operands)]
 
     def _allocated(self, shapes: list[tuple[int, ...]], *, delegate: bool = True) -> Any:
-        interpreter = _interpreter(delegate and self._delegate, model_content=self._content)
+        interpreter = _interpreter(delegate and self._delegate, self._threads, **self._file)
         if shapes != [tensor.shape for tensor in self.graph.inputs]:
             for details, shape in zip(interpreter.get_input_details(), shapes, strict=True):
                 interpreter.resize_tensor_input(details["index"], shape)
         interpreter.allocate_tensors()
+        left = self._left_by(interpreter) if delegate and self._blocks else ()
+        if slow := [op for op in left if not self._blocks.isdisjoint(op.outputs)]:
+            raise UserError(
+                f"XNNPACK does not take {some(slow, 3)}, whose weights are in blocks. LiteRT's "
+                "built-in kernel is hundreds of times slower. Give such layers another mode."
+            )
         return interpreter
 
 
@@ -137,13 +177,13 @@ def load_file(path: Path, *, delegate: bool) -> None:
         raise failure(error) from error
 
 
-def _interpreter(delegate: bool, **model: object) -> Any:
+def _interpreter(delegate: bool, threads: int = 1, **model: object) -> Any:
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     with _starting:
         _greet()
     resolver = OpResolverType.AUTO if delegate else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    return Interpreter(**model, num_threads=1, experimental_op_resolver_type=resolver)
+    return Interpreter(**model, num_threads=threads, experimental_op_resolver_type=resolver)
 
 
 @cache

@@ -11,10 +11,25 @@ Level = int | str
 
 
 class Granularity(Choice):
-    """Whether weights have one scale, or one for each output channel. The names are ONE's."""
+    """Whether weights have one scale, one for each output channel, or one for each block.
+
+    A block is a run of that many weights along a row. The first two names are ONE's.
+    """
 
     layer = auto()
     channel = auto()
+    block32 = auto()
+    block64 = auto()
+    block128 = auto()
+    block256 = auto()
+
+    @property
+    def block(self) -> int:
+        """The number of weights in a block, or 0."""
+        return int(self.name[5:]) if self.name.startswith("block") else 0
+
+
+BLOCKS = tuple(granularity for granularity in Granularity if granularity.block)
 
 
 class Compute(Enum):
@@ -45,6 +60,15 @@ class Mode(NamedTuple):
         return self.compute is Compute.integer
 
     @property
+    def block(self) -> int:
+        return self.granularity.block
+
+    @property
+    def row(self) -> "Mode":
+        """The key of this mode in a kernel table, where `channel` stands for `layer` too."""
+        return self if self.block else self._replace(granularity=Granularity.channel)
+
+    @property
     def encoding(self) -> Encoding:
         return self.weights, self.granularity
 
@@ -55,12 +79,18 @@ class Mode(NamedTuple):
         if self.is_integer:
             return 4 if self.bits == (8, 4) else self.activations.bits
         kind = "dynamic" if self.compute is Compute.dynamic else "weights"
-        return 32 if self == FLOAT else f"{kind}{self.weights.bits}"
+        blocks = f"_b{self.block}" if self.block else ""
+        return 32 if self == FLOAT else f"{kind}{self.weights.bits}{blocks}"
 
     @property
     def bits(self) -> tuple[int, int]:
         """The widths in bits of the activations and of the weights."""
         return self.activations.bits, self.weights.bits
+
+    @property
+    def stored_bits(self) -> float:
+        """The bits that a weight takes in the file, with its share of a block's float16 scale."""
+        return self.weights.bits + (16 / self.block if self.block else 0)
 
     def __str__(self) -> str:
         if isinstance(self.level, str):
@@ -73,8 +103,24 @@ def weights_only(weights: DType, compute: Compute = Compute.float) -> Mode:
     return Mode(DType.float32, weights, compute=compute)
 
 
+def in_blocks(weights: DType, block: int) -> Mode:
+    """The dynamic-range mode whose blocks are the largest that divide `block`, or else of 32."""
+    sizes = [BLOCKS[0], *(size for size in BLOCKS if block % size.block == 0)]
+    return Mode(DType.float32, weights, sizes[-1], Compute.dynamic)
+
+
 FLOAT = weights_only(DType.float32)
-_SPELLINGS = {"int4": 4, "w4": 4, "int8": 8, "uint8": 8, "int16": 16, "float": 32, "float32": 32}
+Q4_0, Q8_0 = in_blocks(DType.int4, 32), in_blocks(DType.int8, 32)
+_SPELLINGS: dict[str, Level] = {
+    "int4": 4,
+    "w4": 4,
+    "int8": 8,
+    "uint8": 8,
+    "int16": 16,
+    "float": 32,
+    "float32": 32,
+}
+_SPELLINGS |= {"q4_0": Q4_0.level, "q8_0": Q8_0.level}
 
 
 def level_named(name: object) -> Level:

@@ -67,6 +67,13 @@ class Grid:
     scale: Array
     zero_point: Array
     axis: int = 0
+    block: int = 0
+    """If not 0, each run of this many values, in row-major order, has a scale. Zero is 0."""
+
+    @staticmethod
+    def in_blocks(dtype: DType, scale: Array, block: int) -> "Grid":
+        scales = np.asarray(scale, np.float16).reshape(-1)
+        return Grid(dtype, scales, np.zeros(1, np.int64), 0, block)
 
     @staticmethod
     def of(dtype: DType, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int = 0) -> "Grid":
@@ -77,7 +84,7 @@ class Grid:
 
     def _key(self) -> tuple[object, ...]:
         axis = self.axis if len(self.scale) > 1 else 0
-        return self.dtype, self.scale.tobytes(), self.zero_point.tobytes(), axis
+        return self.dtype, self.scale.tobytes(), self.zero_point.tobytes(), axis, self.block
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Grid) and self._key() == other._key()
@@ -99,7 +106,10 @@ class Grid:
 
     def real(self, integers: Array) -> Array:
         wide = np.float64 if integers.itemsize > 2 else np.float32
-        values: Array = np.array(integers, wide)
+        values: Array = np.array(integers, wide, order="C" if self.block else "K")
+        if self.block:
+            values.reshape(-1, self.block)[:] *= self.scale.astype(wide)[:, None]
+            return values
         values -= self.spread(self.zero_point.astype(wide), values.ndim)
         values *= self.spread(self.scale, values.ndim)
         return values.astype(np.float32, copy=False)
@@ -169,6 +179,23 @@ class Tensor:
         """A constant's real values."""
         assert self.data is not None
         return self.grid.real(self.data) if self.grid and self.is_quantized else self.data
+
+    @property
+    def block(self) -> int:
+        """The size of the blocks that have a scale each, or 0."""
+        return self.grid.block if self.grid else 0
+
+    def rows(self, index: Array | slice) -> Array:
+        """The real values of some rows of a constant matrix, with the others left unread."""
+        assert self.data is not None
+        if not (self.grid and self.is_quantized):
+            return self.data[index]
+        grid = self.grid
+        if grid.block:
+            grid = replace(grid, scale=grid.scale.reshape(self.shape[0], -1)[index].reshape(-1))
+        elif len(grid.scale) > 1 and grid.axis == 0:
+            grid = replace(grid, scale=grid.scale[index], zero_point=grid.zero_point[index])
+        return grid.real(self.data[index])
 
     def like(self, name: str, dtype: DType = DType.float32, grid: Grid | None = None) -> "Tensor":
         """A new activation of this shape."""

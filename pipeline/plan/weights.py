@@ -2,18 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
 from pipeline.errors import UserError
 from pipeline.graph import FLOAT, Array, DType, Granularity, Grid, Mode, Model, Operator, Tensor
 from pipeline.graph.arithmetic import asymmetric, round_onto, round_within, symmetric
+from pipeline.graph.blocks import require_scalable, searched_scales, usable_range
 from pipeline.graph.mode import Encoding
 from pipeline.graph.tensor import FLT_MAX, constant, stored
+from pipeline.util.mapped import HELD_BYTES, Store, release
 from pipeline.util.workers import each
 
-# The temporaries of a block of this many values stay in a core's cache.
-BLOCK = 2**17
+# The temporaries of a slice of this many values stay in a core's cache.
+SLICE = 2**17
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -50,14 +54,15 @@ def round_weights(
 ) -> Tensor:
     """Round to the nearest on the weights' own range. `recorded` holds the grid's ends."""
     dtype, by_channel = encoding[0], encoding[1] is Granularity.channel
+    if block := encoding[1].block:
+        return _in_blocks(tensor, dtype, block)
     if dtype is DType.float16:
         return replace(
             tensor, dtype=dtype, data=tensor.values.astype("f2"), grid=None, recorded=None
         )
     values, centred = np.moveaxis(tensor.values, axis, 0), dtype.limits[0] < 0
-    step, others = max(BLOCK * len(values) // values.size, 1), tuple(range(1, values.ndim))
-    blocks = [slice(at, at + step) for at in range(0, len(values), step)]
-    extremes = np.hstack([*each(lambda b: [values[b].min(others), values[b].max(others)], blocks)])
+    rest = tuple(range(1, values.ndim))
+    extremes = np.hstack(by_slices(lambda s: [values[s].min(rest), values[s].max(rest)], values))
     require_finite(tensor, extremes)
     if (grid := _earlier_grid(tensor, dtype, axis if by_channel else None)) and tensor.recorded:
         low, high = tensor.recorded
@@ -67,15 +72,59 @@ def round_weights(
         grid, low, high = formula(low, high, dtype, axis * by_channel, relative=relative)
     integers, scale = np.empty(tensor.shape, dtype.numpy), grid.scale
 
-    def round_block(block: slice) -> None:
-        own = block if by_channel else slice(None)
+    def round_slice(rows: slice) -> None:
+        own = rows if by_channel else slice(None)
         part = round_within(
-            values[block], Grid.of(dtype, scale[own]), low[own], high[own], centred=centred
+            values[rows], Grid.of(dtype, scale[own]), low[own], high[own], centred=centred
         )
-        np.moveaxis(integers, axis, 0)[block] = part
+        np.moveaxis(integers, axis, 0)[rows] = part
 
-    list(each(round_block, blocks))
+    by_slices(round_slice, values)
     return replace(stored(tensor, integers, grid), recorded=(low, high))
+
+
+def by_slices(work: Callable[[slice], Result], values: Array, size: int = 0) -> list[Result]:
+    """Work on slices of whole rows side by side, each of about `size` values."""
+    size = size or SLICE
+    step = max(size * len(values) // values.size, 1)
+    slices, results = [slice(at, at + step) for at in range(0, len(values), step)], []
+    for count, result in enumerate(each(work, slices), 1):
+        results.append(result)
+        if count * size * values.itemsize % HELD_BYTES == 0:
+            release()
+    return results
+
+
+def require_roundable(tensor: Tensor, block: int) -> None:
+    """Refuse weights that no scale can hold."""
+    values = tensor.values
+    extremes = np.array(by_slices(lambda rows: [values[rows].min(), values[rows].max()], values))
+    require_finite(tensor, extremes)
+    if block:
+        require_scalable(tensor.name, float(np.abs(extremes).max()))
+
+
+def _in_blocks(tensor: Tensor, dtype: DType, block: int) -> Tensor:
+    require_roundable(tensor, block)
+    values, integers = tensor.values, np.empty(tensor.shape, dtype.numpy)
+
+    def round_slice(rows: slice) -> Array:
+        scales = searched_scales(values[rows], dtype, block)[0]
+        steps = np.rint(values[rows].reshape(len(scales), -1, block) / scales[..., None])
+        integers[rows] = np.clip(steps, *usable_range(dtype)).reshape(len(scales), -1)
+        return scales.astype(np.float16)
+
+    scales = np.concatenate(by_slices(round_slice, values))
+    return stored(tensor, integers, Grid.in_blocks(dtype, scales, block))
+
+
+def kept_in(store: Store, weights: Tensor) -> Tensor:
+    """Rounded weights with their arrays in a store, which puts them on disk if they are many."""
+    data, grid = weights.data, weights.grid
+    assert data is not None
+    grid = replace(grid, scale=store.keep(grid.scale)) if grid and grid.block else grid
+    release()
+    return replace(weights, data=store.keep(data), grid=grid)
 
 
 def _earlier_grid(tensor: Tensor, dtype: DType, axis: int | None) -> Grid | None:

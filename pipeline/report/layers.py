@@ -63,7 +63,8 @@ def _mode_and_tone(op: Operator) -> tuple[str, str]:
     if weights is None or weights.dtype is data.dtype:
         return str(data.dtype), tone_of(data)
     tone = "int4" if weights.dtype in (DType.int4, DType.uint4) else tone_of(data)
-    return f"{data.dtype}, {weights.dtype} weights", tone
+    blocks = f" in blocks of {weights.block}" if weights.block else ""
+    return f"{data.dtype}, {weights.dtype} weights{blocks}", tone
 
 
 def operator_rows(

@@ -1,7 +1,8 @@
 """Chooses each operator's integer weights and bias to match the float one on real inputs."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,13 +10,14 @@ from pipeline.analysis.weights import is_gate, sole_users
 from pipeline.config.tuning import TUNING
 from pipeline.engine.layerwise import Layerwise, affordable
 from pipeline.formats.samples import Samples
-from pipeline.graph import FLOAT, Array, Mode, Model, Operator
+from pipeline.graph import FLOAT, Array, Mode, Model, Operator, Tensor
 from pipeline.graph.tensor import stored
 from pipeline.plan.apply import assembled
 from pipeline.plan.recipe import Recipe, Rounding
-from pipeline.plan.weights import RoundedWeights, constant_bias
-from pipeline.rounding.gptq import compensated
+from pipeline.plan.weights import RoundedWeights, constant_bias, kept_in, require_roundable
+from pipeline.rounding.gptq import Compensator, damped, products, spans_of
 from pipeline.rounding.patches import Patches
+from pipeline.util.mapped import Store
 from pipeline.util.progress import track
 from pipeline.util.workers import each
 
@@ -45,7 +47,9 @@ class _Job:
 
     @property
     def elements(self) -> int:
-        return self.inputs.size + self.rounds * self.patches.groups * self.patches.depth**2
+        depth = self.patches.depth
+        covariance = self.patches.groups * depth * min(depth, TUNING.max_depth)
+        return self.inputs.size + self.rounds * covariance
 
 
 def weighted_operators(model: Model) -> list[Operator]:
@@ -62,18 +66,28 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
         quantized = Layerwise(assembled(recipe.uniform_plan(mode)), samples)
         twins = dict(zip(operators, weighted_operators(quantized.model), strict=True))
     waiting: list[_Job] = []
-    held = 0
+    held, store = 0, Store()
+    shared: dict[tuple[object, ...], _Shared] = defaultdict(lambda: _Shared(method, store))
     for op in track(operators, "round weights", len(operators)):
         resolved = recipe.resolve(op, mode)
         if resolved == FLOAT or is_gate(op) or op.data_input not in exact.live.made:
+            continue
+        # A mode in blocks leaves its stand-ins to the rounding of their own mode.
+        if mode.block and not resolved.block and mode != recipe.scheme.default:
+            continue
+        if op.bias and not op.bias.is_constant:
             continue
         patches = _patches(op, len(samples), method.seed)
         inputs = seen = patches.joined(exact.before(op, op.data_input, patches.take))
         if quantized:
             twin = twins[op]
             seen = patches.joined(quantized.before(twin, twin.data_input, patches.take))
-        rounds = method.compensate and op in own and patches.depth <= TUNING.max_depth
-        waiting.append(_Job(patches, resolved, inputs, seen, rounds))
+        job = _Job(patches, resolved, inputs, seen, method.compensate and op in own)
+        if method.compensate and op not in own and op in recipe.weights:
+            form = op.code, op.weights.shape, patches.groups, resolved.encoding
+            shared[recipe.weights[op], *form].add(job)
+            continue
+        waiting.append(job)
         held += waiting[-1].elements
         # Operators that do not depend on each other's result are rounded side by side.
         if quantized or held > TUNING.patch_elements:
@@ -83,6 +97,8 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
                 yield done
             waiting, held = [], 0
     yield from filter(None, each(lambda job: _calibrate(job, method), waiting))
+    for results in each(_Shared.calibrated, [*shared.values()]):
+        yield from results
 
 
 def _patches(op: Operator, samples: int, seed: int) -> Patches:
@@ -94,30 +110,83 @@ def _patches(op: Operator, samples: int, seed: int) -> Patches:
     return patches
 
 
-def _calibrate(job: _Job, method: Rounding) -> Calibrated | None:
-    patches, op = job.patches, job.patches.op
+def _means(job: _Job) -> tuple[Array, Array] | None:
+    """The mean of the inputs and that of those seen, unless the operator cannot be calibrated."""
     rows = job.inputs.shape[1]
-    if not rows or not _peak(job.inputs) * _peak(op.weights.values) < _LARGEST:
+    if not rows or not _peak(job.inputs) * _peak(job.patches.op.weights.values) < _LARGEST:
         return None
     weigh = np.full((1, rows), 1 / rows, np.float32)
-    mean, seen_mean = weigh @ job.inputs, weigh @ job.seen
+    return weigh @ job.inputs, weigh @ job.seen
+
+
+def _calibrate(job: _Job, method: Rounding) -> Calibrated | None:
+    patches, op, rows = job.patches, job.patches.op, job.inputs.shape[1]
+    if (means := _means(job)) is None:
+        return None
     if not job.rounds:
-        return Calibrated(op, mean, None)
+        return Calibrated(op, means[0], None)
     weights = patches.matrix(op.weights.values)
     missing = None if job.seen is job.inputs else (job.inputs - job.seen) @ weights.mT
-    seen = np.subtract(job.seen, seen_mean, out=job.seen) if method.correct_bias else job.seen
-    covariance, scarcity = seen.mT @ seen / rows, patches.depth / rows
+    seen = np.subtract(job.seen, means[1], out=job.seen) if method.correct_bias else job.seen
+    covariances = [total / rows for total in products(seen, seen)]
     if missing is not None:
-        pull = seen.mT @ missing / rows
-        damped = _damped(covariance, TUNING.absorb_damping * scarcity)
-        weights = weights + np.linalg.solve(damped, pull).mT
-    damped = _damped(covariance, TUNING.rounding_damping * scarcity)
-    integers, grid = compensated(weights, damped, job.mode, op.channel_axis)
+        weights = weights.copy()
+        for span, covariance in zip(spans_of(patches.depth), covariances, strict=True):
+            steady = damped(covariance, TUNING.absorb_damping * (covariance.shape[1] / rows))
+            change = np.linalg.solve(steady, seen[..., span].mT @ missing / rows)
+            weights[..., span] += change.mT
+            if span.stop < patches.depth:
+                missing -= seen[..., span] @ change
+    return _finished(op, _rounded(patches, weights, covariances, rows, job.mode), means, method)
+
+
+def _rounded(
+    patches: Patches, weights: Array, covariances: list[Array], rows: int, mode: Mode
+) -> Tensor:
+    op = patches.op
+    if mode.block:
+        require_roundable(op.weights, mode.block)
+    steady = [damped(x, TUNING.rounding_damping * (x.shape[1] / rows)) for x in covariances]
+    integers, grid = Compensator(steady).round(weights, mode, op.channel_axis)
+    return stored(op.weights, patches.weights(integers), grid)
+
+
+def _finished(
+    op: Operator, weights: Tensor, means: tuple[Array, Array], method: Rounding
+) -> Calibrated:
     offsets = None if (bias := constant_bias(op)) is None else bias.reshape(-1)
-    rounded = RoundedWeights(stored(op.weights, patches.weights(integers), grid), offsets)
-    if method.correct_bias:
-        rounded = corrected(op, rounded, mean, seen_mean)
-    return Calibrated(op, mean, rounded)
+    rounded = RoundedWeights(replace(weights, name=op.weights.name), offsets)
+    rounded = corrected(op, rounded, *means) if method.correct_bias else rounded
+    return Calibrated(op, means[0], rounded)
+
+
+class _Shared:
+    """Sums the covariances over the uses of a shared weight, which is then rounded once."""
+
+    def __init__(self, method: Rounding, store: Store) -> None:
+        self.method, self.store, self.rows = method, store, 0
+        self.sums: list[Array] = []
+        self.means: dict[Operator, tuple[Array, Array]] = {}
+
+    def add(self, job: _Job) -> None:
+        if (means := _means(job)) is None:
+            return
+        self.patches, self.mode, self.means[job.patches.op] = job.patches, job.mode, means
+        seen = job.seen - means[1] if self.method.correct_bias else job.seen
+        sums = products(seen, seen)
+        for total, earlier in zip(sums, self.sums, strict=False):
+            total += earlier
+        self.sums = list(map(self.store.keep, sums))
+        self.rows += seen.shape[1]
+
+    def calibrated(self) -> list[Calibrated]:
+        if not self.rows:
+            return []
+        patches, covariances = self.patches, [total / self.rows for total in self.sums]
+        weights = patches.matrix(patches.op.weights.values)
+        rounded = _rounded(patches, weights, covariances, self.rows, self.mode)
+        rounded = kept_in(self.store, rounded)
+        return [_finished(op, rounded, means, self.method) for op, means in self.means.items()]
 
 
 def _peak(values: Array) -> float:
@@ -133,14 +202,3 @@ def corrected(
     shift = mean @ matrix(op.weights.values).mT - seen_mean @ matrix(rounded.weights.values).mT
     bias = 0 if rounded.bias is None else rounded.bias.reshape(-1)
     return RoundedWeights(rounded.weights, shift.reshape(-1) + bias)
-
-
-def _damped(covariance: Array, share: float) -> Array:
-    """Shrink a covariance towards its diagonal, by more for a larger `share`."""
-    damped = covariance.copy()
-    diagonal = np.einsum("gii->gi", damped)
-    usual = diagonal.mean(1, keepdims=True)
-    # Some damping remains with any number of rows, and for inputs that never varied.
-    added = (share + TUNING.min_damping) * (diagonal + TUNING.damping_blend * usual)
-    diagonal += added + TUNING.idle_damping * usual + 1e-20
-    return damped

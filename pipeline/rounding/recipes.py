@@ -1,16 +1,16 @@
 """Puts calibrated weights into a recipe, by way of the cache."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from pipeline.formats.samples import Samples
-from pipeline.graph import Array, DType, Grid, Mode, Operator
+from pipeline.graph import Array, DType, Grid, Mode, Operator, Tensor
 from pipeline.graph.tensor import stored
 from pipeline.plan.recipe import Recipe
-from pipeline.plan.weights import RoundedWeights
+from pipeline.plan.weights import RoundedWeights, kept_in
 from pipeline.rounding.calibrated import (
     Calibrated,
     calibrate_weights,
@@ -18,6 +18,7 @@ from pipeline.rounding.calibrated import (
     weighted_operators,
 )
 from pipeline.run.cache import Arrays
+from pipeline.util.mapped import Store
 
 Memo = Callable[..., Arrays]
 """`Run.memo` of the stage that asks for the rounding."""
@@ -32,7 +33,8 @@ def with_calibrated_weights(
         if samples and mode.weights.bits <= 8 and mode.encoding not in recipe.rounding.encodings:
             # Modes with the same encoding share their weights, so one of them stands for all.
             narrow = Mode(scheme.target.narrow, *mode.encoding)
-            narrow = mode if mode.weights is DType.uint4 else narrow  # It has no 8-bit kernels.
+            if mode.weights is DType.uint4 or mode.block:  # These have no 8-bit kernels.
+                narrow = mode
             chosen = scheme.default if mode.encoding == scheme.default.encoding else narrow
             recipe = with_results(recipe, chosen, calibrated(memo, recipe, samples, chosen))
     return recipe
@@ -46,12 +48,11 @@ def calibrated(memo: Memo, recipe: Recipe, samples: Samples, mode: Mode) -> list
         index = {op: i for i, op in enumerate(operators)}
         # How BLAS splits a product among threads can change its last bits.
         with threadpool_limits(1):
-            results = calibrate_weights(recipe, samples, mode)
-            return {f"{index[x.op]} {k}": v for x in results for k, v in _arrays(x).items()}
+            return _as_arrays(calibrate_weights(recipe, samples, mode), index)
 
     kept = memo(compute, "rounding", repr(mode), method.compensate, method.correct_bias)
     return [
-        _from_arrays(op, recipe.resolve(op, mode).weights, kept, f"{i} ")
+        _from_arrays(op, recipe.resolve(op, mode).weights, kept, i)
         for i, op in enumerate(operators)
         if f"{i} mean" in kept
     ]
@@ -66,25 +67,54 @@ def with_results(recipe: Recipe, mode: Mode, results: list[Calibrated]) -> Recip
             weights[key] = result.rounded
         elif method.correct_bias:
             weights[key] = corrected(result.op, recipe.nearest(*key), result.mean, result.mean)
+    # A table that is a layer's weights too takes their rounding, and so is stored once.
+    for (op, encoding), rounded in [*weights.items()]:
+        for use in recipe.weights[op].uses if op in recipe.weights else ():
+            if use.info.table is not None and use.weights.shape == op.weights.shape:
+                table = replace(rounded.weights, name=use.weights.name)
+                weights[use, encoding] = RoundedWeights(table, None)
     encodings = method.encodings | {mode.encoding}
     method = replace(method, encodings=encodings, weights={**weights, **method.weights})
     return replace(recipe, rounding=method)
 
 
-def _arrays(result: Calibrated) -> dict[str, Array]:
-    arrays, rounded = {"mean": result.mean}, result.rounded
-    if rounded and (grid := rounded.weights.grid) and rounded.weights.data is not None:
-        parameters = np.concatenate([grid.scale, grid.zero_point, [grid.axis]])
-        arrays |= {"integers": rounded.weights.data, "grid": parameters}
-        arrays |= {} if rounded.bias is None else {"bias": rounded.bias}
+def weights_as_arrays(weights: Tensor, prefix: str = "") -> dict[str, Array]:
+    """Rounded weights in the form that the cache takes."""
+    data, grid = weights.data, weights.grid
+    assert data is not None and grid
+    parts = {"integers": data, "scale": grid.scale, "zero": grid.zero_point}
+    parts["form"] = np.array([grid.axis, grid.block])
+    return {prefix + name: values for name, values in parts.items()}
+
+
+def weights_from_arrays(original: Tensor, dtype: DType, kept: Arrays, prefix: str = "") -> Tensor:
+    grid = Grid(
+        dtype, kept[f"{prefix}scale"], kept[f"{prefix}zero"], *kept[f"{prefix}form"].tolist()
+    )
+    return stored(original, kept[f"{prefix}integers"], grid)
+
+
+def _as_arrays(results: Iterable[Calibrated], index: Mapping[Operator, int]) -> Arrays:
+    """Each result's arrays. Of the uses of one weight, the first holds it for the others."""
+    arrays: dict[str, Array] = {}
+    store, holders = Store(), dict[int, tuple[int, Grid | None]]()
+    for result in results:
+        at, rounded = index[result.op], result.rounded
+        arrays[f"{at} mean"] = result.mean
+        if rounded:
+            grid = rounded.weights.grid  # Holding it keeps its id from being used again.
+            holder, _ = holders.setdefault(id(grid), (at, grid))
+            arrays[f"{at} holder"] = np.array(holder)
+            if holder == at:
+                arrays |= weights_as_arrays(kept_in(store, rounded.weights), f"{at} ")
+            if rounded.bias is not None:
+                arrays[f"{at} bias"] = rounded.bias
     return arrays
 
 
-def _from_arrays(op: Operator, dtype: DType, kept: Arrays, prefix: str) -> Calibrated:
+def _from_arrays(op: Operator, dtype: DType, kept: Arrays, at: int) -> Calibrated:
     rounded = None
-    if (parameters := kept.get(f"{prefix}grid")) is not None:
-        scale, zero_point = parameters[:-1].reshape(2, -1)
-        grid = Grid.of(dtype, scale, zero_point, int(parameters[-1]))
-        weights = stored(op.weights, kept[f"{prefix}integers"], grid)
-        rounded = RoundedWeights(weights, kept.get(f"{prefix}bias"))
-    return Calibrated(op, kept[f"{prefix}mean"], rounded)
+    if (holder := kept.get(f"{at} holder")) is not None:
+        weights = weights_from_arrays(op.weights, dtype, kept, f"{holder} ")
+        rounded = RoundedWeights(weights, kept.get(f"{at} bias"))
+    return Calibrated(op, kept[f"{at} mean"], rounded)

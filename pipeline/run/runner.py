@@ -20,6 +20,7 @@ from pipeline.run.directory import claimed, named_in
 from pipeline.run.record import MIRROR
 from pipeline.stage import Stage, config_error, literal, make_stage, unknown_key
 from pipeline.util.files import sha256
+from pipeline.util.mapped import use_scratch
 from pipeline.util.ordering import stable_order
 from pipeline.util.workers import use_threads
 
@@ -121,6 +122,7 @@ def _recorded(config: DictConfig, directory: Path) -> Run:
         settings = resolve(config)
         run.cache = Cache(CacheConfig(**settings["cache"]))
         use_threads(settings["threads"])
+        use_scratch(run.directory)
         try:
             run_stages(config, settings, run)
         finally:  # A changed input is also the likely cause of any other fault.
@@ -137,6 +139,7 @@ def _recorded(config: DictConfig, directory: Path) -> Run:
         run.record["reason"] = ": ".join(filter(None, [*kind, str(error)]))
         raise
     finally:
+        use_scratch(None)
         run.record["seconds"] = round(time.perf_counter() - started, 3)
         run.finish()
     return run

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from pipeline.graph import Mode, Operator, Trait
+from pipeline.graph import Granularity, Mode, Operator, Trait
 from pipeline.graph.mode import Compute
 from pipeline.graph.ops import CONVOLUTIONS
 
@@ -22,6 +22,8 @@ OTHER = "OTHER"
 _CACHED_ELEMENTS = 2**18
 # With more than this many values under its window, a depthwise filter leaves the fastest cache.
 _NEAREST_ELEMENTS = 5000
+# Scaling the sum of a block takes as long as the products of this many weights.
+_BLOCK_OVERHEAD = 21
 
 
 def _padded(count: float, multiple: int) -> int:
@@ -81,6 +83,9 @@ class TimeTable:
 
     def microseconds(self, op: Operator, mode: Mode) -> float:
         """The time of an operator that runs alone in a mode."""
+        if mode.block:
+            plain = self.microseconds(op, mode._replace(granularity=Granularity.channel))
+            return plain * (1 + _BLOCK_OVERHEAD / mode.block * bool(op.macs))
         level = str(32 if mode.compute is Compute.float else mode.level)
         op = self.as_written(op, mode)
         row = self.rates.get(op.code, {})

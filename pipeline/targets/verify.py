@@ -24,6 +24,8 @@ def verify(operators: Iterable[Operator], target: "Target", advice: str = "") ->
 def faults(op: Operator, target: "Target") -> Iterator[str]:
     """One line for each constraint that an operator or one of its tensors breaks."""
     for tensor in (*op.operands, *op.outputs):
+        if tensor.block and not (op.has_weights and tensor is op.weights):
+            yield f"{op} cannot read {tensor.name!r}, which is in blocks"
         if tensor.is_quantized:
             yield from (f"tensor {tensor.name!r} {fault}" for fault in _grid_faults(tensor))
     if not op.has(Trait.CONVERTS) and (mode := target.mode_of(op)) != FLOAT:
@@ -41,7 +43,10 @@ def _grid_faults(tensor: Tensor) -> Iterator[str]:
         yield f"has a zero point outside {tensor.dtype}"
     if tensor.dtype.bits > 8 and grid.zero_point.any():
         yield f"is {tensor.dtype}, whose zero point must be 0"
-    if len(grid.scale) > 1:
+    if grid.block:
+        if tensor.shape[-1] % grid.block or len(grid.scale) * grid.block != tensor.size:
+            yield f"has {len(grid.scale)} scales for blocks of {grid.block} in {list(tensor.shape)}"
+    elif len(grid.scale) > 1:
         if not tensor.is_constant:
             yield "is an activation with several scales"
         elif tensor.shape[grid.axis if len(tensor.shape) > 1 else 0] != len(grid.scale):

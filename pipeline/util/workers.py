@@ -31,6 +31,10 @@ def use_threads(count: int | None) -> None:
     _threads = count
 
 
+def thread_count() -> int:
+    return _threads or min(cores(), MOST_THREADS)
+
+
 @cache
 def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, initializer=setattr, initargs=(_inside, "worker", True))
@@ -38,7 +42,7 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
 
 def each(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """Map `work` over the items in parallel, holding few results at a time."""
-    threads = _threads or min(cores(), MOST_THREADS)
+    threads = thread_count()
     if threads == 1 or len(items) < 2 or hasattr(_inside, "worker"):
         yield from map(work, items)
         return

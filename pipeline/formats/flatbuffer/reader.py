@@ -27,6 +27,7 @@ from pipeline.formats.flatbuffer.schema import (
 from pipeline.formats.flatbuffer.tables import children, strict
 from pipeline.formats.flatbuffer.tensors import TensorReader, decoded, listed
 from pipeline.graph import Array, Graph, Model, Operator, Options, Signature, Tensor
+from pipeline.util.mapped import HELD_BYTES, map_file
 
 _LITERT_FIELDS = {circle: litert for litert, circle in CIRCLE_FIELDS.items()}
 # Metadata about operators or tensors by number, which would mislead once they are renumbered.
@@ -41,7 +42,7 @@ _BY_NUMBER = (
 # What the generated code raises when an offset or a length points outside the file.
 _DAMAGE = (struct.error, IndexError, TypeError, ValueError, OverflowError)
 # A private copy up to this size is kept in memory.
-MOST_HELD_BYTES = 2**26
+MOST_HELD_BYTES = HELD_BYTES
 
 
 def read_model(path: Path, scratch: Path | None = None) -> Model:
@@ -66,7 +67,7 @@ def read_model(path: Path, scratch: Path | None = None) -> Model:
 
 
 def _mapped(file: IO[bytes]) -> Model:
-    return _parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), file)
+    return _parse(map_file(file), file)
 
 
 def _copied(file: IO[bytes], scratch: Path) -> Model:
@@ -175,8 +176,7 @@ class _Reader:
 
     def tensor_table(self, graph: Any, operators: list[Any]) -> list[Tensor]:
         made = {*_side(graph, "Inputs"), *(i for op in operators for i in listed(op.outputs))}
-        raws = enumerate(self.unpacked(graph, "Tensors", "Tensor"))
-        return [self.tensors.read(raw, computed=index in made) for index, raw in raws]
+        return self.tensors.table(list(self.unpacked(graph, "Tensors", "Tensor")), made)
 
     def signature(self, raw: Any) -> Signature:
         key, graph = decoded(raw.SignatureKey()), pick(self.graphs, raw.SubgraphIndex(), "subgraph")

@@ -1,17 +1,20 @@
 """Reads tensors, and checks each against its buffer and its quantization parameters."""
 
 import math
+from collections.abc import Container
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.formats.flatbuffer import limits
+from pipeline.formats.flatbuffer import ggml, limits
 from pipeline.formats.flatbuffer.integrity import corrupt, pick
 from pipeline.formats.flatbuffer.packing import unpack_nibbles
 from pipeline.formats.flatbuffer.schema import HUFFMAN, Schema
 from pipeline.graph import Array, DType, Grid, Tensor
 from pipeline.graph.validation import MAX_RANK
+from pipeline.util.mapped import Store, release
 
 _EXTRAS = ("isVariable", "sparsity", "hasRank", "variantTensors")
 # The types of a fixed width among those that only pass through.
@@ -32,6 +35,51 @@ class TensorReader:
     def __init__(self, schema: Schema, buffers: list[Array]) -> None:
         self.schema, self.buffers = schema, buffers
         self.constants: dict[tuple[object, ...], Array] = {}
+        self.grids: dict[tuple[object, ...], Grid] = {}
+        self.store = Store()
+
+    def table(self, raws: list[Any], computed: Container[int]) -> list[Tensor]:
+        """Read a graph's tensors. Those in blocks name another one, which holds their scales."""
+        tensors = [self.read(raw, computed=index in computed) for index, raw in enumerate(raws)]
+        return [
+            self.with_blocks(tensor, raw.quantization, tensors)
+            if raw.quantization and raw.quantization.detailsType
+            else tensor
+            for raw, tensor in zip(raws, tensors, strict=True)
+        ]
+
+    def with_blocks(self, tensor: Tensor, params: Any, tensors: list[Tensor]) -> Tensor:
+        details, block = params.details, getattr(params.details, "blockSize", 0)
+        scales = pick(tensors, details.scales, "tensor") if block else tensor
+        if (
+            not (block and tensor.is_constant and tensor.dtype is DType.int4)
+            or scales.dtype is not DType.float16
+            or details.zeroPoints >= 0
+            or getattr(details, "blockShape", None) is not None
+        ):
+            raise UserError(
+                f"tensor {tensor.name!r} is quantized in a way that is not supported. Blocks must "
+                "be of constant int4 weights, with float16 scales, and without zero points or a "
+                "block_shape. Give the float model."
+            )
+        if scales.data is None or scales.size * block != tensor.size:
+            raise corrupt(f"{tensor} has {scales.size} scales for blocks of {block}")
+        key = id(scales.data), block
+        if key not in self.grids:
+            self.grids[key] = _block_grid(tensor, scales.data, block)
+        return replace(tensor, grid=self.grids[key])
+
+    def from_ggml(self, raw: Any, tensor: Tensor) -> Tensor:
+        stored, dtype = pick(self.buffers, raw.buffer, "buffer"), tensor.dtype
+        if len(stored) * ggml.BLOCK != tensor.size * ggml.block_bytes(dtype):
+            raise corrupt(f"{tensor} is in GGML blocks, but its buffer has {len(stored)} bytes")
+        key = raw.buffer, raw.type, tensor.shape
+        if key not in self.constants:
+            integers, scales = map(self.store.keep, ggml.decode(stored, dtype))
+            self.grids[key] = _block_grid(tensor, scales, ggml.BLOCK)
+            self.constants[key] = integers.reshape(tensor.shape)
+            release()
+        return replace(tensor, data=self.constants[key], grid=self.grids[key])
 
     def read(self, raw: Any, *, computed: bool) -> Tensor:
         """Read a tensor. A `computed` one is a graph's input or an output, and so no constant."""
@@ -41,6 +89,8 @@ class TensorReader:
         if getattr(raw, "externalBuffer", 0):
             raise UserError(f"tensor {name!r} lies in another file. Export the model as one file.")
         shape, signature = _shapes(raw, name)
+        if (packed := ggml.TYPES.get(self.schema.type_names[raw.type])) and not computed:
+            return self.from_ggml(raw, Tensor(name, packed, shape))
         dtype = self.schema.dtypes.get(raw.type, DType.other)
         extra = {key: value for key in _EXTRAS if (value := getattr(raw, key))}
         if dtype is DType.other:
@@ -51,9 +101,7 @@ class TensorReader:
             extra.pop("sparsity", None)
         grid = recorded = None
         if params := raw.quantization:
-            if params.detailsType:
-                raise UserError(f"tensor {name!r} is block-quantized. Give the float model.")
-            if params.scale is not None and len(params.scale):
+            if params.scale is not None and len(params.scale) and not params.detailsType:
                 grid = _grid(params, Tensor(name, dtype, shape, data))
             if all(end is not None and len(end) for end in (params.min, params.max)):
                 recorded = params.min, params.max
@@ -78,9 +126,11 @@ class TensorReader:
                 )
             if kind == "STRING" and count and not _holds_strings(stored, count):
                 raise corrupt(f"the buffer of tensor {name!r} does not hold {count} strings")
-            values = (
-                unpack_nibbles(stored, dtype)[:count] if bits == 4 else stored.view(dtype.numpy)
-            )
+            if bits == 4:
+                values = self.store.keep(unpack_nibbles(stored, dtype)[:count])
+                release()
+            else:
+                values = stored.view(dtype.numpy)
             flat = sparse or dtype is DType.other
             self.constants[key] = values if flat else values.reshape(shape)
         return self.constants[key]
@@ -116,6 +166,14 @@ def _holds_strings(stored: Array, count: int) -> bool:
         return False
     header = stored[:size].view("<i4").astype(np.int64)
     return bool(header[0] == count and np.diff([size, *header[1:], len(stored)]).min() >= 0)
+
+
+def _block_grid(tensor: Tensor, scales: Array, block: int) -> Grid:
+    if block < 1 or not tensor.shape or tensor.shape[-1] % block:
+        raise corrupt(f"the rows of {tensor} do not divide into blocks of {block}")
+    if not np.isfinite(scales).all():
+        raise corrupt(f"{tensor} has a scale that is not a number")
+    return Grid.in_blocks(tensor.dtype, scales, block)
 
 
 def _grid(params: Any, tensor: Tensor) -> Grid | None:

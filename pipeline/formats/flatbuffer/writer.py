@@ -1,16 +1,18 @@
 """Writes `.circle` and `.tflite` files without copying the weights."""
 
 import struct
-import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline.errors import UserError
+from pipeline.formats.flatbuffer import ggml
 from pipeline.formats.flatbuffer.attachments import append_attachments, attachments_size
-from pipeline.formats.flatbuffer.packing import stored_bytes
+from pipeline.formats.flatbuffer.buffers import ALIGNMENT, Buffers
+from pipeline.formats.flatbuffer.packing import raw_bytes, stored_bytes
 from pipeline.formats.flatbuffer.schema import (
     CIRCLE_FIELDS,
     EXTENDED_CODE,
@@ -20,76 +22,62 @@ from pipeline.formats.flatbuffer.schema import (
     schema_of,
 )
 from pipeline.formats.flatbuffer.tables import TableBuilder
-from pipeline.graph import Array, DType, Format, Graph, Model, Operator, Options, Signature, Tensor
+from pipeline.graph import (
+    Array,
+    DType,
+    Format,
+    Graph,
+    Model,
+    Operator,
+    Options,
+    Signature,
+    Tensor,
+    constant,
+)
+from pipeline.util.mapped import HELD_BYTES, release
 
-ALIGNMENT = 16
 # A FlatBuffer ends at 2 GB. Past this many bytes of weights, buffers are stored by file offset.
 INLINE_LIMIT = 2**31 - 2**26
+_LEAST_SHARED = 512
 
 
 def write_model(model: Model, path: Path) -> None:
     with path.open("wb") as file:
-        file.writelines(_chunks(model))
+        file.writelines(chunks(model))
         append_attachments(file, model.attachments)
 
 
 def serialize(model: Model) -> bytes:
     """Return the model's file, less its attachments."""
-    return b"".join(_chunks(model))
+    return b"".join(chunks(model))
 
 
 def file_size(model: Model) -> int:
     """Count the bytes that `write_model` writes."""
-    return sum(map(len, _chunks(model))) + attachments_size(model.attachments)
+    return sum(map(len, chunks(model))) + attachments_size(model.attachments)
 
 
-def _chunks(model: Model) -> Iterator[bytes | memoryview]:
+def chunks(model: Model) -> Iterator[bytes | memoryview]:
     """Yield the tables, then each buffer: aligned, and after its length."""
     buffers = Buffers()
     tables = _Tables(model, buffers).finish()
     # Offsets count from the file's start, so they must wait for the size of the tables.
-    yield tables if buffers.inline else _Tables(model, buffers).finish(len(tables))
+    yield tables if buffers.end < INLINE_LIMIT else _Tables(model, buffers).finish(len(tables))
     end = 0
     for start, content in zip(buffers.starts, buffers.contents, strict=True):
         yield bytes(start - 4 - end) + struct.pack("<I", len(content) % 2**32)
-        yield content.data
+        for at in range(0, len(content), HELD_BYTES):
+            yield content[at : at + HELD_BYTES].data
+            release()
         end = start + len(content)
     # XNNPACK may read a little past the end of a buffer.
     yield bytes(ALIGNMENT + -end % ALIGNMENT)
 
 
-class Buffers:
-    """Collects the bytes that follow the tables. Equal constants share them."""
-
-    def __init__(self) -> None:
-        self.contents: list[Array] = []
-        self.starts: list[int] = []
-        self.end = 0
-        self.known: dict[tuple[int, ...], int] = {}
-
-    @property
-    def inline(self) -> bool:
-        return self.end < INLINE_LIMIT
-
-    def index(self, content: Array) -> int | None:
-        if not len(content):
-            return None
-        # A few bytes tell most contents apart; the rest are hashed whole.
-        key: tuple[int, ...] = len(content), hash(content[:: len(content) // 256 | 1].tobytes())
-        while index := self.known.get(key):
-            if _same(self.contents[index - 1], content):
-                return index
-            key = *key, zlib.crc32(content.data)
-        self.contents.append(content)
-        self.starts.append(self.end + 4 + -(self.end + 4) % ALIGNMENT)
-        self.end = self.starts[-1] + len(content)
-        self.known[key] = len(self.contents)
-        return len(self.contents)
-
-
-def _same(a: Array, b: Array, step: int = 2**20) -> bool:
-    pieces = (slice(start, start + step) for start in range(0, len(a), step))
-    return all(a[piece].tobytes() == b[piece].tobytes() for piece in pieces)
+def _scales(weights: Tensor) -> Tensor:
+    assert weights.grid
+    scales = weights.grid.scale.reshape(*weights.shape[:-1], -1)
+    return constant(f"{weights.name}_scales", scales, DType.float16)
 
 
 class _Tables:
@@ -101,6 +89,7 @@ class _Tables:
         self.indices: list[dict[Tensor, int]] = []
         # Few shapes and options differ, and tables may share them.
         self.shapes: dict[tuple[int, ...] | None, int] = {}
+        self.vectors: dict[tuple[str, bytes], int] = {}
         self.option_fields: dict[tuple[object, ...], dict[str, int]] = {}
 
     def finish(self, own_size: int = 0) -> bytes:
@@ -115,7 +104,7 @@ class _Tables:
         stored = [
             # The builder measures from its end backwards, so what follows it is negative.
             b.table("Buffer", Data=4 - start)
-            if self.buffers.inline
+            if self.buffers.end < INLINE_LIMIT
             else b.table("Buffer", Offset=own_size + start, Size=len(content))
             for start, content in zip(self.buffers.starts, self.buffers.contents, strict=True)
         ]
@@ -167,9 +156,13 @@ class _Tables:
         inner = [t for op in graph.operators for t in op.extra.get("intermediates", ())]
         index = {tensor: i for i, tensor in enumerate(dict.fromkeys(graph.tensors + inner))}
         self.indices.append(index)
+        # LiteRT's weights in blocks name a tensor with their scales, which no operator reads.
+        blocks = [t for t in index if t.block and self.model.format is Format.tflite]
+        scales = {tensor: len(index) + at for at, tensor in enumerate(blocks)}
+        tensors = [self.tensor(t, scales.get(t)) for t in (*index, *map(_scales, blocks))]
         return b.table(
             "SubGraph",
-            Tensors=b.tables([self.tensor(tensor) for tensor in index]),
+            Tensors=b.tables(tensors),
             Inputs=b.numbers([index[tensor] for tensor in graph.inputs]),
             Outputs=b.numbers([index[tensor] for tensor in graph.outputs]),
             Operators=b.tables([self.operator(op, index) for op in graph.operators]),
@@ -181,17 +174,23 @@ class _Tables:
             self.shapes[sizes] = self.b.numbers(sizes)
         return self.shapes[sizes]
 
-    def tensor(self, tensor: Tensor) -> Any:
+    def tensor(self, tensor: Tensor, scales: int | None) -> Any:
         b, extra = self.b, tensor.extra
         kind = extra["type"] if tensor.dtype is DType.other else tensor.dtype.name.upper()
         if kind not in self.schema.type_numbers:
             raise self.cannot_hold(f"{kind} tensors")
         fields: dict[str, Any] = {}
-        if "huffman" in extra:
+        if tensor.block and scales is None:
+            kind, fields = self.ggml(tensor)
+        elif "huffman" in extra:
             fields = {"Buffer": self.buffers.index(extra["huffman"]), "CompressionType": HUFFMAN}
+        elif tensor.is_constant and tensor.dtype.bits == 4:
+            fields = {"Buffer": self.buffers.packed(lambda: stored_bytes(tensor), tensor.data)}
         elif tensor.is_constant:
-            fields = {"Buffer": self.buffers.index(stored_bytes(tensor))}
-        if tensor.grid or tensor.recorded:
+            fields = {"Buffer": self.buffers.index(raw_bytes(tensor))}
+        if scales is not None:
+            fields["Quantization"] = self.blockwise(tensor, scales)
+        elif (tensor.grid or tensor.recorded) and not tensor.block:
             fields["Quantization"] = self.quantization(tensor)
         if extra:
             variants = [variant.Pack(b) for variant in extra.get("variantTensors", ())]
@@ -210,14 +209,40 @@ class _Tables:
             Type=self.schema.type_numbers[kind] or None,
         )
 
+    def ggml(self, tensor: Tensor) -> tuple[str, dict[str, Any]]:
+        """Return the type of weights in blocks in a Circle file, and the field of their buffer."""
+        data, grid = tensor.data, tensor.grid
+        assert data is not None and grid
+        if grid.block != ggml.BLOCK:
+            raise self.cannot_hold(f"blocks of {grid.block}")
+        kind = next(name for name, dtype in ggml.TYPES.items() if dtype is tensor.dtype)
+        encode = partial(ggml.encode, data, grid.scale, tensor.dtype)
+        return kind, {"Buffer": self.buffers.packed(encode, data, grid.scale)}
+
+    def blockwise(self, tensor: Tensor, scales: int) -> Any:
+        if tensor.dtype is not DType.int4:
+            raise self.cannot_hold(f"{tensor.dtype} in blocks")
+        b, table = self.b, "BlockwiseQuantization"
+        details = b.table(table, Scales=scales, ZeroPoints=-1, BlockSize=tensor.block)
+        kind = getattr(self.schema.get("QuantizationDetails"), table)
+        return b.table("QuantizationParameters", DetailsType=kind, Details=details)
+
+    def vector(self, values: Array | None, dtype: str) -> Any:
+        """Write scales or zero points. Long ones are stored once for all tensors that have them."""
+        if values is None or len(values) < _LEAST_SHARED:
+            return self.b.numbers(values, dtype)
+        if (key := (dtype, values.tobytes())) not in self.vectors:
+            self.vectors[key] = self.b.numbers(values, dtype)
+        return self.vectors[key]
+
     def quantization(self, tensor: Tensor) -> Any:
         b, grid, (low, high) = self.b, tensor.grid, tensor.recorded or (None, None)
         return b.table(
             "QuantizationParameters",
             Min=b.numbers(low, "<f4"),
             Max=b.numbers(high, "<f4"),
-            Scale=b.numbers(grid and grid.scale, "<f4"),
-            ZeroPoint=b.numbers(grid and grid.zero_point, "<i8"),
+            Scale=self.vector(grid.scale if grid else None, "<f4"),
+            ZeroPoint=self.vector(grid.zero_point if grid else None, "<i8"),
             QuantizedDimension=grid and grid.axis,
         )
 

@@ -25,6 +25,8 @@ class QuantParam(NamedTuple):
     narrow_range: bool = True
     num_bits: int = 8
     inited: bool = False
+    block_size: int = 0
+    """If not 0, each block of this many weights has a scale, and `scale` is not set."""
 
 
 Slot = tuple[QuantParam, ...]
@@ -34,6 +36,8 @@ _UNSET: Slot = (QuantParam(),)
 def _slot(tensor: Tensor | None) -> Slot:
     if tensor is None or tensor.grid is None or not tensor.is_quantized:
         return _UNSET
+    if tensor.block:  # They are as many as a 32nd of the weights, and stay in the model's file.
+        return (QuantParam(num_bits=tensor.dtype.bits, inited=True, block_size=tensor.block),)
     scales = tensor.grid.scale.tolist()
     low, high = [end.tolist() for end in tensor.recorded or ()] or [[], []]
     if len(low) != len(scales):
@@ -41,7 +45,7 @@ def _slot(tensor: Tensor | None) -> Slot:
     narrow = tensor.is_constant and tensor.dtype is not DType.uint8
     rest = narrow and not tensor.grid.zero_point.any(), tensor.dtype.bits, True
     columns = zip(scales, tensor.grid.zero_point.tolist(), low, high, strict=True)
-    return tuple(QuantParam._make(row + rest) for row in columns)
+    return tuple(QuantParam(*row, *rest) for row in columns)
 
 
 def _inited(slot: Slot) -> bool:
@@ -119,6 +123,8 @@ def _columns(slot: Sequence[QuantParam]) -> dict[str, Any]:
     """Write a slot as lists by channel, with what its channels share given once."""
     if not slot or not slot[0].inited:
         return {"inited": False}
+    if slot[0].block_size:
+        return {key: getattr(slot[0], key) for key in ("inited", "num_bits", "block_size")}
     scale, zero_point, low, high, *_ = zip(*slot, strict=True)
     ends = {"min": low, "max": high} if any(low) or any(high) else {}
     shared = {key: getattr(slot[0], key) for key in ("inited", "num_bits", "narrow_range")}

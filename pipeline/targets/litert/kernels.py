@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.graph import DType, Mode, Operator, Options
-from pipeline.graph.mode import Compute, weights_only
+from pipeline.graph.mode import BLOCKS, Compute, in_blocks, weights_only
 from pipeline.graph.ops import CONVOLUTIONS
+from pipeline.targets.blocks import rows_divide
 from pipeline.targets.kernel import Kernel, Tie, merged, rows
 from pipeline.targets.litert import limits
 
@@ -19,6 +20,7 @@ INT8_W4, INT16_W4 = (mode._replace(weights=DType.int4) for mode in (INT8, INT16)
 UINT8 = Mode(DType.uint8, DType.uint8)
 WEIGHTS16, WEIGHTS8, WEIGHTS4 = map(weights_only, (DType.float16, DType.int8, DType.int4))
 DYNAMIC8, DYNAMIC4 = (weights_only(t, Compute.dynamic) for t in (DType.int8, DType.int4))
+BLOCKWISE = tuple(in_blocks(DType.int4, size.block) for size in BLOCKS)
 
 Row = dict[Mode, Kernel]
 
@@ -139,6 +141,11 @@ _FLOAT_ACTIVATIONS = merged(
     rows("EMBEDDING_LOOKUP", Kernel(4, accepts=limits.reads_rows), WEIGHTS8),
     # This kernel starts each row on a whole byte.
     rows("EMBEDDING_LOOKUP", Kernel(4, accepts=limits.reads_even_rows), WEIGHTS4),
+    *(
+        rows(code, Kernel(version, accepts=rows_divide(mode.block)), mode)
+        for code, version in (("FULLY_CONNECTED", 12), ("EMBEDDING_LOOKUP", 4))
+        for mode in BLOCKWISE
+    ),
     rows("BATCH_MATMUL", Kernel(4, adjust=_with_asymmetric_input), DYNAMIC8),
     rows(
         "UNIDIRECTIONAL_SEQUENCE_LSTM",

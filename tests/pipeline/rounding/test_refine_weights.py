@@ -13,7 +13,7 @@ from pipeline.graph import DType, Granularity, Mode, constant
 from pipeline.plan.recipe import Rounding
 from pipeline.plan.weights import round_weights
 from pipeline.rounding.calibrated import calibrate_weights, corrected
-from pipeline.rounding.gptq import compensated
+from pipeline.rounding.gptq import Compensator
 from pipeline.rounding.patches import Patches
 from pipeline.targets.litert import LiteRT
 from tests.support.in_memory import recipe_of, runtimes, samples_of
@@ -80,7 +80,7 @@ def test_compensated_rounding_beats_the_nearest(dtype, granularity):
     n = Net()
     inputs = n.normal(2000, 8) @ n.normal(8, 80) + n.normal(2000, 80, std=0.3)
     weights, mode = n.normal(12, 80), Mode(DType.int8, dtype, granularity)
-    integers, grid = compensated(weights[None], (inputs.T @ inputs)[None], mode, 0)
+    integers, grid = Compensator([(inputs.T @ inputs)[None]]).round(weights[None], mode)
     nearest = round_weights(constant("", weights), (dtype, granularity), 0).values
     ours, plain = (np.std(inputs @ (x - weights).T) for x in (grid.real(integers[0]), nearest))
     assert ours < 0.4 * plain

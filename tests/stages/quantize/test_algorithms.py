@@ -216,7 +216,7 @@ class TestQuantizeWeights:
     def test_blocks_give_what_the_whole_tensor_does(self, monkeypatch, axis):
         tensor, encoding = Net().const(Net().normal(7, 3, 3, 9)), (DType.int8, Granularity.channel)
         whole = round_weights(tensor, encoding, axis)
-        monkeypatch.setattr("pipeline.plan.weights.BLOCK", 200)
+        monkeypatch.setattr("pipeline.plan.weights.SLICE", 200)
         made = round_weights(tensor, encoding, axis)
         assert made.grid == whole.grid
         assert np.array_equal(made.data, whole.data)

@@ -1,0 +1,79 @@
+"""Keeps large arrays in mapped files, so that memory does not follow the size of a model."""
+
+import mmap
+import threading
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
+from weakref import WeakSet
+
+import numpy as np
+from numpy.typing import NDArray
+
+HELD_BYTES = 2**26
+"""A model, or a store of arrays, stays in memory up to this size."""
+# Arrays share files of this size, as each mapped file stays open.
+_FILE_BYTES = 2**28
+_LEAST_SPILLED_BYTES = 2**14
+
+_maps: WeakSet[mmap.mmap] = WeakSet()
+_listing = threading.Lock()
+_scratch: Path | None = None
+
+
+def use_scratch(folder: Path | None) -> None:
+    """Set the folder of the scratch files. The system's own, None, may lie in memory."""
+    global _scratch
+    _scratch = folder
+
+
+def scratch_file() -> IO[bytes]:
+    """Open a file without a name, which is gone once nothing holds or maps it."""
+    return TemporaryFile(dir=_scratch)
+
+
+def map_file(file: IO[bytes]) -> mmap.mmap:
+    """Map a file for reading, in a way that `release` knows of."""
+    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if len(content) > HELD_BYTES:
+        with _listing:
+            _maps.add(content)
+    return content
+
+
+def release() -> None:
+    """Give back the memory of the mapped pages that were read. Their arrays stay valid."""
+    with _listing:
+        for content in _maps:
+            content.madvise(mmap.MADV_DONTNEED)
+
+
+class Store:
+    """Holds finished arrays: in memory while it has room, and then in scratch files."""
+
+    def __init__(self, room: int = HELD_BYTES) -> None:
+        self._room, self._lock = room, threading.Lock()
+        self._file: IO[bytes] | None = None
+
+    def __del__(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def keep(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Return the array, or an equal one on disk that cannot be changed."""
+        size = values.nbytes
+        with self._lock:
+            if size <= self._room or size < _LEAST_SPILLED_BYTES:
+                self._room -= size
+                return values
+            if self._file is None or self._file.tell() + size > len(self._content):
+                self.__del__()
+                self._file = scratch_file()
+                self._file.truncate(max(size, _FILE_BYTES))
+                self._content: mmap.mmap = map_file(self._file)
+            start = self._file.tell()
+            self._file.write(np.ascontiguousarray(values).data)
+            self._file.write(bytes(-size % 64))
+            self._file.flush()
+            kept = np.frombuffer(self._content, values.dtype, values.size, start)
+        return kept.reshape(values.shape)
