@@ -3,13 +3,13 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from reprlib import Repr
-from typing import Any
 
 from pipeline.analysis.cost import cost_of
 from pipeline.config import JobConfig
+from pipeline.engine.blocks import slow_blocks
 from pipeline.engine.layer_errors import layer_errors
 from pipeline.engine.score import Scorer
-from pipeline.errors import UserError
+from pipeline.errors import UserError, some
 from pipeline.formats.flatbuffer.reader import read_model
 from pipeline.formats.samples import Data
 from pipeline.graph import Model
@@ -63,7 +63,12 @@ class Evaluate(JobConfig, Stage):
             "error": scorer.summary(scorer.score(session, detailed=True)),
             "cost": asdict(cost_of(quantized)),
         }
-        if latency := runtime.latency(deployed, source, samples[0]):
+        if slow := slow_blocks(quantized):
+            run.note(
+                f"XNNPACK does not take the blocks of {some(slow, 3)}. They were scored in float, "
+                "and not timed: LiteRT's built-in kernel is hundreds of times slower."
+            )
+        elif latency := runtime.latency(deployed, source, samples[0]):
             run.record["latency"] = asdict(latency)
         errors = []
         if self.layer_samples:
@@ -78,10 +83,11 @@ class Evaluate(JobConfig, Stage):
             }
             for error in errors
         ]
-        print(self.summary(run.record, len(model.main.producer), run.directory))
+        print(self.summary(run, len(model.main.producer)))
         return {}
 
-    def summary(self, record: dict[str, Any], tensors: int, directory: Path) -> str:
+    def summary(self, run: Run, tensors: int) -> str:
+        record = run.record
         error, layers = record["error"], record["layer_errors"]
         size, wide = record["evaluated"]["bytes"], record["cost"]["wide_mac_share"]
         rows = error_rows(error, f"samples, by {record['engine']}")
@@ -98,4 +104,5 @@ class Evaluate(JobConfig, Stage):
                     "A layer far worse than the outputs may have been rescaled on purpose, "
                     "as refine.equalize does."
                 )
-        return labelled([*rows.items(), ("result", directory / "result.json")])
+        notes = (("note", note) for note in run.notes)
+        return labelled([*rows.items(), *notes, ("result", run.directory / "result.json")])

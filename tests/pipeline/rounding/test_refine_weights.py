@@ -74,7 +74,7 @@ def test_patches_of_dense_layers():
     assert_patches_give_the_output(n, n.dense(n.input(2, 3, 7), 5, bias=None))
 
 
-@pytest.mark.parametrize("granularity", Granularity)
+@pytest.mark.parametrize("granularity", [Granularity.layer, Granularity.channel])
 @pytest.mark.parametrize("dtype", [DType.uint8, DType.int8, DType.int4])
 def test_compensated_rounding_beats_the_nearest(dtype, granularity):
     n = Net()

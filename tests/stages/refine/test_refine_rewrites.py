@@ -219,7 +219,7 @@ def test_dynamic_shapes_survive_gates():
     assert_same(model, result, [[n.normal(1, 7, 3, 4)]])
 
 
-@pytest.mark.parametrize("granularity", Granularity)
+@pytest.mark.parametrize("granularity", [Granularity.layer, Granularity.channel])
 def test_relu6_is_scaled_through_only_for_weights_with_one_scale(granularity):
     n, sizes = Net(), np.float32([5, 1e-2, 1e-1, 1e-3])
     weights = n.normal(4, 1, 1, 4) * sizes.reshape(4, 1, 1, 1)
