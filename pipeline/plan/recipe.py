@@ -18,7 +18,8 @@ from pipeline.plan.plan import Plan, Value
 from pipeline.plan.ranges import Ranges
 from pipeline.plan.scheme import Scheme
 from pipeline.plan.ties import tie
-from pipeline.plan.weights import RoundedWeights, constant_bias, round_weights
+from pipeline.plan.weights import RoundedWeights, constant_bias, kept_in, round_weights
+from pipeline.util.mapped import Store
 
 Layers = Mapping[str, Mode]
 """Modes by `Operator.layer`. The other layers have the scheme's default."""
@@ -58,6 +59,7 @@ class Recipe:
     constants: dict[tuple[Operator, int, Mode], Value] = field(default_factory=dict, init=False)
     """The constants other than weights that plans have rounded so far, by use."""
     _nearest: dict[tuple[object, ...], Tensor] = field(default_factory=dict, init=False)
+    _store: Store = field(default_factory=Store, init=False)
     _clamped: dict[int, ClampedRanges] = field(default_factory=dict, init=False)
 
     def layers(self, chosen: Layers) -> dict[str, Mode]:
@@ -112,12 +114,13 @@ class Recipe:
         for index, axis in op.matrices.items():
             tensor = op.inputs[index]
             assert tensor is not None
+            if (chosen := self.rounding.weights.get((op, encoding))) and not op.layout:
+                return {index: chosen.weights}  # A table that is another layer's weights too.
             form = (encoding, axis) if axis is not None else ((encoding[0], Granularity.layer), 0)
             own, buffer = (tensor, form), (tensor.values.ctypes.data, tensor.shape, form)
             if buffer not in known:
-                known[buffer] = round_weights(
-                    tensor, *form, relative=not self.scheme.one_compatible
-                )
+                made = round_weights(tensor, *form, relative=not self.scheme.one_compatible)
+                known[buffer] = kept_in(self._store, made)
             if own not in known:
                 known[own] = replace(known[buffer], name=tensor.name)
             rounded[index] = known[own]

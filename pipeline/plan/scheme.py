@@ -9,7 +9,7 @@ from pipeline.config import Algorithm, QuantizeConfig
 from pipeline.errors import UserError
 from pipeline.formats.one.layer_config import LayerFile, layer_config
 from pipeline.graph import FLOAT, DType, Granularity, Mode, Model, Operator, Tensor
-from pipeline.graph.mode import Compute, Level, level_named, weights_only
+from pipeline.graph.mode import Compute, Level, in_blocks, level_named, weights_only
 from pipeline.plan.layer_settings import resolve_layers
 from pipeline.targets import Target
 
@@ -126,6 +126,11 @@ def _check_listed(
 
 def _weights_mode(config: QuantizeConfig, target: Target) -> Mode:
     """The mode of QuantizeWeights: symmetric per-channel weights under float activations."""
+    if config.granularity and config.granularity.block:
+        types = [DType.int4] if config.weight_bits == 4 else [DType.int8, DType.int4]
+        types = [t for t in types if in_blocks(t, config.granularity.block) in target.modes]
+        dtype = config.result_type(DType.float32, types or [DType.int4], target.name)
+        return target.blockwise(dtype, config.granularity)
     if weights_only(DType.int8) not in target.modes:
         raise UserError(
             f"target={target.name} cannot run per-channel weights under float activations. "

@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.errors import UserError
 from pipeline.formats.flatbuffer.sparsity import densify, layout_key
 from pipeline.graph import Array, DType, Format, Graph, Operator, Tensor, Trait
+from pipeline.util.mapped import Store, release
 
 # Circle's FULLY_CONNECTED weights format SHUFFLED16x1FLOAT32, and the rows that it interleaves.
 _SHUFFLED, _SHUFFLED_ROWS = 127, 16
@@ -17,7 +18,7 @@ class Folder:
     """Folds the constants of one model. A buffer that is folded twice gives one array."""
 
     def __init__(self, file_format: Format) -> None:
-        self.format = file_format
+        self.format, self.store = file_format, Store()
         self.arrays: dict[tuple[object, ...], tuple[Array | None, Array]] = {}
         self.tensors: dict[tuple[Tensor, int], Tensor] = {}
 
@@ -41,7 +42,11 @@ class Folder:
         return self.fold(tensor, tensor, lambda: densify(tensor), "dense", layout_key(tensor))
 
     def real(self, packed: Tensor, into: Tensor) -> Tensor:
-        return self.fold(packed, into, lambda: np.asarray(packed.values, "f4"), "real", packed.grid)
+        def widened() -> Array:
+            release()
+            return self.store.keep(np.asarray(packed.values, "f4"))
+
+        return self.fold(packed, into, widened, "real", packed.grid)
 
     def decoded(self, graph: Graph) -> Graph:
         """sparse float16 -> DENSIFY -> DEQUANTIZE -> CONV     =>     float32 -> CONV"""
@@ -68,7 +73,7 @@ class Folder:
             stored = {i: t for i, t in enumerate(op.inputs) if t and t.is_quantized}
             if not stored or op.code == "CUSTOM" or not all(t.is_constant for t in stored.values()):
                 continue
-            if op.code == "GATHER":
+            if op.code == "GATHER" and not op.weights.block:
                 after = graph.sole_consumer(op.outputs[0])
                 if after and after.code == "DEQUANTIZE" and 0 in stored:
                     table = self.real(stored[0], stored[0])

@@ -5,6 +5,7 @@ from typing import Self
 
 from pipeline.graph import DType, Format, Granularity, Mode, Model
 from pipeline.graph.mode import weights_only
+from pipeline.targets.blocks import GGML_KERNELS, GGML_LEVELS, bare_ggml_products
 from pipeline.targets.kernel import Kernel, Tie, merged, rows
 from pipeline.targets.target import Target
 
@@ -69,13 +70,14 @@ class Circle(Target):
     name = "circle"
     format = Format.circle
     runtimes = "NPU back ends of Samsung ONE (not onert or circle-interpreter: see target=onert)"
-    kernels = merged(KERNELS, _WEIGHTS_ONLY)
-    levels = {8: UINT8, "w4a16": W4A16, 16: INT16}
+    kernels = merged(KERNELS, _WEIGHTS_ONLY, GGML_KERNELS)
+    levels = {8: UINT8, "w4a16": W4A16, 16: INT16, **GGML_LEVELS}
     granularities = {
         DType.uint8: (Granularity.channel, Granularity.layer),
         DType.int16: (Granularity.channel,),
     }
     io_types = DType.float32, DType.uint8, DType.int16
+    export_rewrites = (bare_ggml_products,)
 
     def configured(self, *, one_compatible: bool, tied_max_pool: bool) -> Self:
         target = self.with_kernels(ONE_KERNELS) if one_compatible else self

@@ -9,7 +9,7 @@ from typing import Self
 
 from pipeline.errors import UserError
 from pipeline.graph import FLOAT, DType, Format, Granularity, Mode, Model, Operator
-from pipeline.graph.mode import Compute, Level, level_named, weights_only
+from pipeline.graph.mode import BLOCKS, Q8_0, Compute, Level, in_blocks, level_named, weights_only
 from pipeline.graph.operator import Activation
 from pipeline.rewrite.base import Rewrite, rewritten
 from pipeline.stage import Artifacts, Stage
@@ -102,7 +102,7 @@ class Target(Stage):
     def default_levels(self) -> list[Level]:
         """The levels of a run that lists none. 16 bits are slower than float where speed counts."""
         if self.for_speed:
-            return [level for level in self.levels if level != 16]
+            return [n for n, mode in self.levels.items() if n != 16 and mode.block <= 32]
         return [level for level, mode in self.levels.items() if mode.is_integer or mode == FLOAT]
 
     def with_kernels(self, kernels: KernelTable) -> Self:
@@ -135,6 +135,16 @@ class Target(Stage):
         level = level_named(name)
         return self.levels.get(level) if isinstance(level, str) else None
 
+    def blockwise(self, dtype: DType, granularity: Granularity) -> Mode:
+        """The mode with weights of this type in such blocks. Raises a `UserError` without one."""
+        if (mode := in_blocks(dtype, granularity.block)) not in self.modes:
+            known = (f"{m.weights} with {m.granularity}" for m in self.levels.values() if m.block)
+            raise UserError(
+                f"target={self.name} has no {dtype} weights with granularity {granularity}. "
+                f"In blocks it has {', '.join(known) or 'none'}."
+            )
+        return mode
+
     def mode(
         self, dtype: DType, granularity: Granularity | None = None, weight_bits: int = 8
     ) -> Mode:
@@ -147,6 +157,11 @@ class Target(Stage):
                 f"Use {' or '.join(map(str, self.integer_modes))}."
             )
         mode, allowed = self.integer_modes[dtype], self.granularities[dtype]
+        if granularity and granularity.block:
+            raise UserError(
+                f"Weights in blocks go under float activations, not {dtype}. Name the mode, such "
+                f"as dynamic4_b{granularity.block}, in solver.levels or as a layer's dtype."
+            )
         if granularity not in (None, *allowed):
             raise UserError(
                 f"target={self.name} has no {dtype} with granularity {granularity}. "
@@ -177,7 +192,7 @@ class Target(Stage):
 
     def kernel(self, op: Operator, mode: Mode) -> Kernel | None:
         """The kernel that computes an operator rightly in exactly this mode, if there is one."""
-        kernel = self.kernels.get(op.code, {}).get(mode._replace(granularity=Granularity.channel))
+        kernel = self.kernels.get(op.code, {}).get(mode.row)
         if kernel is None or (kernel.accepts and not kernel.accepts(op)):
             return None
         if not mode.is_integer:
@@ -205,6 +220,8 @@ class Target(Stage):
         weights = op.input(min(op.matrices, default=None))
         if weights is None or not weights.is_quantized:
             return FLOAT
+        if weights.block:
+            return in_blocks(weights.dtype, weights.block)
         dynamic = weights_only(weights.dtype, Compute.dynamic)
         return dynamic if self.kernel(op, dynamic) else weights_only(weights.dtype)
 
@@ -215,6 +232,10 @@ _WIDER = {DType.int4: DType.int8, DType.uint4: DType.int16}
 @cache
 def _substitutes(wanted: Mode, for_speed: bool) -> list[Mode]:
     """The modes that may stand in for one, the nearest first, short of float32 weights."""
+    if wanted.block:
+        sizes = [size.block for size in reversed(BLOCKS) if size.block <= wanted.block]
+        by_channel = _substitutes(weights_only(DType.int8, Compute.dynamic), for_speed)
+        return [*(in_blocks(wanted.weights, size) for size in sizes), Q8_0, *by_channel]
     wider = wanted._replace(weights=_WIDER.get(wanted.weights, wanted.weights))
     if not wanted.is_integer:
         narrow = [wanted._replace(compute=c) for c in (Compute.dynamic, Compute.float)]

@@ -11,6 +11,7 @@ from pipeline.rewrite.base import Changes, each_match, rewritten
 from pipeline.rewrite.bias import add_biases
 from pipeline.rewrite.fusion import global_pools_to_means
 from pipeline.targets.litert.kernels import (
+    BLOCKWISE,
     DELEGATED,
     DYNAMIC4,
     DYNAMIC8,
@@ -43,7 +44,8 @@ class LiteRT(Target):
     runtimes = "LiteRT, with or without XNNPACK"
     kernels = KERNELS
     levels = {
-        mode.level: mode for mode in (*_INTEGER, DYNAMIC4, DYNAMIC8, WEIGHTS8, WEIGHTS16, FLOAT)
+        mode.level: mode
+        for mode in (*_INTEGER, DYNAMIC4, *BLOCKWISE[::-1], DYNAMIC8, WEIGHTS8, WEIGHTS16, FLOAT)
     }
     granularities = {
         **dict.fromkeys((DType.int8, DType.int16), (Granularity.channel, Granularity.layer)),

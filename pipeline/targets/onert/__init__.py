@@ -10,7 +10,8 @@ from pipeline.errors import UserError, some
 from pipeline.graph import DType, Format, Granularity, Mode, Model, Operator, Trait
 from pipeline.graph.operator import Activation
 from pipeline.rewrite.bias import add_biases
-from pipeline.targets.kernel import Kernel, Tie, rows
+from pipeline.targets.blocks import GGML_KERNELS, GGML_LEVELS, bare_ggml_products
+from pipeline.targets.kernel import Kernel, Tie, merged, rows
 from pipeline.targets.onert.rewrites import add_shapes, name_tensors, rounding_once
 from pipeline.targets.target import Target
 
@@ -56,11 +57,11 @@ class Onert(Target):
     name = "onert"
     format = Format.circle
     runtimes = "onert's CPU back end"
-    kernels = KERNELS
-    levels = {8: UINT8}
+    kernels = merged(KERNELS, GGML_KERNELS)
+    levels = {8: UINT8, **GGML_LEVELS}
     granularities = {DType.uint8: (Granularity.layer,)}
     io_types = DType.float32, DType.uint8
-    export_rewrites = add_biases, add_shapes, name_tensors
+    export_rewrites = bare_ggml_products, add_biases, add_shapes, name_tensors
 
     def configured(self, *, one_compatible: bool, tied_max_pool: bool) -> Self:
         return self if one_compatible else self.with_kernels(_NUDGED)
