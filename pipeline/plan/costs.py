@@ -26,7 +26,7 @@ def stored_size(op: Operator, mode: Mode) -> int:
     weights = sum(tensor.size for tensor in matrices if tensor and tensor.is_float)
     # Beside weights, the rest is the bias, which has the accumulator's width.
     width = _BIAS_BITS[mode.activations.bits] if weights else mode.activations.bits
-    return (weights * mode.weights.bits + (constants - weights) * width) // 8
+    return int(weights * mode.stored_bits + (constants - weights) * width) // 8
 
 
 def conversion_of(code: str, tensor: Tensor) -> Operator:
@@ -40,6 +40,8 @@ class Costs:
 
     is_time: ClassVar[bool] = False
     """Whether the unit is the microsecond."""
+    figure: ClassVar[str | None] = None
+    """The name under which `figures` gives the total, if that predicts something real."""
 
     def operator(self, op: Operator, mode: Mode) -> float:
         moved = sum(t.size for t in (*op.operands, *op.outputs) if t.is_float and not t.is_constant)
@@ -68,6 +70,11 @@ class Costs:
         islands = (op for graph in model.graphs for op in matches(graph, _island))
         return total - sum(map(self.table_saving, islands))
 
+    def figures(self, model: Model, target: Target) -> dict[str, float]:
+        """The total, as result.json reports it."""
+        unit = 1e3 if self.is_time else 1
+        return {self.figure: self.total(model, target) / unit} if self.figure else {}
+
     def converter(self, op: Operator) -> float:
         """The cost of a QUANTIZE or a DEQUANTIZE in a result."""
         return self.conversion(op.outputs[0], op.outputs[0].dtype.bits)
@@ -78,6 +85,7 @@ class Times(Costs):
     """Predicts microseconds on a target's runtime."""
 
     is_time = True
+    figure = "predicted_ms"
     table: TimeTable = field(repr=False)
     measured: Mapping[str, Mapping[Level, float]] = field(default_factory=dict)
     """The times of `job=profile`, by `shaped_name` and level. They override the table's."""

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Sample, Samples
-from pipeline.graph import Model, Operator
+from pipeline.graph import Graph, Model, Operator
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,18 @@ class Firmware:
     arena_is_estimate: bool
 
 
+def zeros_for(graph: Graph) -> Sample:
+    """A sample for a run that has none."""
+    return [np.zeros(t.shape, "f4" if t.is_quantized else t.dtype.numpy) for t in graph.inputs]
+
+
 class Runtime:
     """Loads and checks results. This base class simulates them in float, on any target."""
 
     name = "simulation"
     is_simulated = True
+    weight_headroom = 1.0
+    """Calibrated rounding widens the ranges of weights by this. Smaller integers compress better."""
     measures: tuple[str, ...] = ()
     """The figures that `footprint` gives, such as "cycles". Each has a budget, `solver.max_*`."""
 

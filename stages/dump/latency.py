@@ -10,6 +10,7 @@ from pipeline.graph import Model
 from pipeline.graph.ops import COMPOSITE
 from pipeline.plan.costs import Times
 from pipeline.run.cache import Arrays
+from pipeline.targets.runtime import zeros_for
 from stages.dump.written import Written
 
 # Without samples a model is timed on zeros, unless loading it would take longer than the run did.
@@ -27,13 +28,9 @@ def record_latency(written: Written, source: Model) -> None:
         return
 
     def measure() -> Arrays:
-        zeros = (
-            np.zeros(t.shape, "f4" if t.is_quantized else t.dtype.numpy) for t in source.main.inputs
-        )
+        sample = samples[0] if samples else zeros_for(source.main)
         with suppress(UserError):  # Zeros may be no valid input, or a custom kernel is missing.
-            if latency := target.runtime.latency(
-                result, source, samples[0] if samples else [*zeros]
-            ):
+            if latency := target.runtime.latency(result, source, sample):
                 return {key: np.array(value) for key, value in asdict(latency).items()}
         return {}
 
