@@ -45,7 +45,7 @@ class Runtime:
     name = "simulation"
     is_simulated = True
     weight_headroom = 1.0
-    """Calibrated rounding widens the ranges of weights by this. Smaller integers compress better."""
+    """Calibrated rounding widens the weights' ranges by this. Smaller integers compress better."""
     measures: tuple[str, ...] = ()
     """The figures that `footprint` gives, such as "cycles". Each has a budget, `solver.max_*`."""
 
