@@ -54,6 +54,8 @@ class Mode(NamedTuple):
     weights: DType
     granularity: Granularity = Granularity.channel
     compute: Compute = Compute.integer
+    split: bool = False
+    """Whether the file holds the weights as two int8 terms, for kernels that take no wider."""
 
     @property
     def is_integer(self) -> bool:
@@ -76,6 +78,8 @@ class Mode(NamedTuple):
     def level(self) -> Level:
         if self.weights is DType.uint4:
             return "w4a16"
+        if self.split:
+            return "w16a16"
         if self.is_integer:
             return 4 if self.bits == (8, 4) else self.activations.bits
         kind = "dynamic" if self.compute is Compute.dynamic else "weights"

@@ -44,6 +44,7 @@ class _Job:
     seen: Array
     """The inputs as the quantized operator gets them."""
     rounds: bool
+    headroom: float
 
     @property
     def elements(self) -> int:
@@ -65,6 +66,7 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
     if method.compensate and mode == recipe.scheme.default and mode.weights.bits == 4:
         quantized = Layerwise(assembled(recipe.uniform_plan(mode)), samples)
         twins = dict(zip(operators, weighted_operators(quantized.model), strict=True))
+    headroom = recipe.scheme.target.runtime.weight_headroom
     waiting: list[_Job] = []
     held, store = 0, Store()
     shared: dict[tuple[object, ...], _Shared] = defaultdict(lambda: _Shared(method, store))
@@ -82,7 +84,7 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
         if quantized:
             twin = twins[op]
             seen = patches.joined(quantized.before(twin, twin.data_input, patches.take))
-        job = _Job(patches, resolved, inputs, seen, method.compensate and op in own)
+        job = _Job(patches, resolved, inputs, seen, method.compensate and op in own, headroom)
         if method.compensate and op not in own and op in recipe.weights:
             form = op.code, op.weights.shape, patches.groups, resolved.encoding
             shared[recipe.weights[op], *form].add(job)
@@ -137,17 +139,23 @@ def _calibrate(job: _Job, method: Rounding) -> Calibrated | None:
             weights[..., span] += change.mT
             if span.stop < patches.depth:
                 missing -= seen[..., span] @ change
-    return _finished(op, _rounded(patches, weights, covariances, rows, job.mode), means, method)
+    rounded = _rounded(patches, weights, covariances, rows, job.mode, job.headroom)
+    return _finished(op, rounded, means, method)
 
 
 def _rounded(
-    patches: Patches, weights: Array, covariances: list[Array], rows: int, mode: Mode
+    patches: Patches,
+    weights: Array,
+    covariances: list[Array],
+    rows: int,
+    mode: Mode,
+    headroom: float = 1.0,
 ) -> Tensor:
     op = patches.op
     if mode.block:
         require_roundable(op.weights, mode.block)
     steady = [damped(x, TUNING.rounding_damping * (x.shape[1] / rows)) for x in covariances]
-    integers, grid = Compensator(steady).round(weights, mode, op.channel_axis)
+    integers, grid = Compensator(steady).round(weights, mode, op.channel_axis, headroom)
     return stored(op.weights, patches.weights(integers), grid)
 
 

@@ -57,12 +57,14 @@ class Compensator:
             self.importance[:, order + span.start] = np.square(pivots)
             self._spans.append((order + span.start, pull))
 
-    def round(self, weights: Array, mode: Mode, axis: int = 0) -> tuple[Array, Grid]:
+    def round(
+        self, weights: Array, mode: Mode, axis: int = 0, headroom: float = 1.0
+    ) -> tuple[Array, Grid]:
         """Round weights [group, output, depth]. `axis` is that of the grid."""
         if mode.block:
             return self._in_blocks(weights, mode)
         groups, outputs, _ = weights.shape
-        grids = _grids(weights, mode, axis)
+        grids = _grids(weights, mode, axis, headroom)
         by_output = partial(np.resize, new_shape=(groups, outputs))
         scale = np.concatenate([by_output(grid.scale) for grid in grids], 1)
         zero = np.concatenate([by_output(grid.zero_point.astype("f4")) for grid in grids], 1)
@@ -102,14 +104,14 @@ class Compensator:
         return integers, np.asarray(error)
 
 
-def _grids(weights: Array, mode: Mode, axis: int) -> list[Grid]:
+def _grids(weights: Array, mode: Mode, axis: int, headroom: float) -> list[Grid]:
     rows = weights.reshape(-1, weights.shape[2])
     by_channel = mode.granularity is Granularity.channel
     low, high = (rows.min(1), rows.max(1)) if by_channel else (rows.min(), rows.max())
     coarse = mode.weights.bits == 4
     affordable = TUNING.searched_weights // weights.size
     count = int(np.clip(affordable, 4 if coarse else 1, TUNING.max_weight_ranges))
-    shares = np.linspace(1, TUNING.int4_clip if coarse else TUNING.int8_clip, count)
+    shares = headroom * np.linspace(1, TUNING.int4_clip if coarse else TUNING.int8_clip, count)
     if weights.shape[2] <= TUNING.gptq_block and not coarse:
         # Short rows gain more from a lucky grid than from a finer one.
         shares = np.linspace(1, TUNING.short_row_stretch, count)
