@@ -47,6 +47,10 @@ def fold_columns(match: Matcher, op: Operator) -> Changes:
     channels fill less than half of a group, so the filter then wastes fewer of its products.
     """
     require(op.code == "CONV_2D" and op.data_input.dtype is DType.int8)
+    return with_folded_columns(match, op)
+
+
+def with_folded_columns(match: Matcher, op: Operator) -> Changes:
     x, stride, changes = op.data_input, op.option("strideW"), {}
     vertical, (left, _) = _padding(op)
     with suppress(Mismatch):
