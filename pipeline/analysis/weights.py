@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pipeline.graph import Model, Operator
+from pipeline.graph import Model, Operator, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,12 +12,18 @@ class Weight:
     uses: list[Operator] = field(default_factory=list)
 
 
+def address(constant: Tensor) -> int:
+    """Where a constant's buffer lies, which is the same for all tensors that share it."""
+    assert constant.data is not None
+    return constant.data.ctypes.data
+
+
 def weights_of(model: Model) -> dict[Operator, Weight]:
     """The weight of each operator that has constant float weights or a constant float table."""
     by_address: dict[int, Weight] = {}
     for op in model.operators:
         if (first := op.input(min(op.matrices, default=None))) and first.is_float and first.size:
-            by_address.setdefault(first.values.ctypes.data, Weight()).uses.append(op)
+            by_address.setdefault(address(first), Weight()).uses.append(op)
     return {op: weight for weight in by_address.values() for op in weight.uses}
 
 

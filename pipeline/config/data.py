@@ -47,6 +47,8 @@ class DataConfig(StageConfig):
     validation_path: str | None = None
     validation_format: DataFormat = DataFormat.auto
     validation_labels_file: str | None = None
+    tokenizer: str | None = None
+    """With it, a language model's `path` is a text file."""
     holdout: float = 0.2
     seed: int = "${seed}"  # type: ignore[assignment]
 

@@ -97,6 +97,14 @@ class Signature:
 
 
 @dataclass(frozen=True, eq=False)
+class Bundle:
+    """The `.litertlm` file that a model came from, and the number of the model's section."""
+
+    content: memoryview
+    section: int
+
+
+@dataclass(frozen=True, eq=False)
 class Model:
     """A model is the content of a file. Users call its entry graphs, which may call others."""
 
@@ -107,6 +115,7 @@ class Model:
     metadata: tuple[tuple[str, bytes], ...] = ()
     attachments: tuple[tuple[str, bytes], ...] = ()
     """The files of a zip archive appended to the model, such as label maps."""
+    bundle: Bundle | None = None
 
     @cached_property
     def entries(self) -> list[int]:

@@ -20,7 +20,7 @@ Named = Iterable[tuple[str, str]]
 """These are config keys with their text, any of which may be the path of an input."""
 
 LOG = "circle-quant.log"
-MODELS = "model.circle", "model.tflite"
+MODELS = "model.circle", "model.tflite", "model.litertlm"
 # A user's file of such a name stops a run before any work. Any other does so when its turn comes.
 _OF_A_RUN = (*MODELS, "result.json", "report.html", ".hydra/config.yaml", LOG)
 # Sweepers write these themselves.

@@ -11,8 +11,10 @@ from pipeline.engine.layer_errors import layer_errors
 from pipeline.engine.score import Scorer
 from pipeline.errors import UserError, some
 from pipeline.formats.flatbuffer.reader import read_model
-from pipeline.formats.samples import Data
+from pipeline.formats.samples import Data, Samples
 from pipeline.graph import Model
+from pipeline.language.score import LanguageScorer
+from pipeline.language.texts import Texts
 from pipeline.report.summary import error_rows, labelled, time_rows
 from pipeline.rewrite.normalize import normalize
 from pipeline.run.context import Run
@@ -46,21 +48,16 @@ class Evaluate(JobConfig, Stage):
     def run(self, run: Run, source: Model, model: Model, data: Data) -> Artifacts:
         if not self.quantized_path:
             raise UserError("job=evaluate needs job.quantized_path: the model to score.")
-        if (samples := data.scoring) is None:
+        if not (data.scoring or isinstance(data, Texts)):
             raise UserError("job=evaluate needs samples. Set data.path.")
         path = Path(self.quantized_path).expanduser()
         if path.is_file():
             run.reads("job.quantized_path", path, travels=False)
         quantized = read_model(path, scratch=run.directory)
         runtime = target_for(quantized.format).runtime
-        simulated = paired_with(normalize(quantized), model)
-        scorer = Scorer(model, samples)
-        deployed = simulated if runtime.is_simulated else paired_with(quantized, model)
-        session = runtime.load(deployed)
         run.record |= {
             "evaluated": {"path": str(path), "bytes": path.stat().st_size},
             "engine": runtime.name,
-            "error": scorer.summary(scorer.score(session, detailed=True)),
             "cost": asdict(cost_of(quantized)),
         }
         if slow := slow_blocks(quantized):
@@ -68,7 +65,28 @@ class Evaluate(JobConfig, Stage):
                 f"XNNPACK does not take the blocks of {some(slow, 3)}. They were scored in float, "
                 "and not timed: LiteRT's built-in kernel is hundreds of times slower."
             )
-        elif latency := runtime.latency(deployed, source, samples[0]):
+        if isinstance(data, Texts):
+            scorer = LanguageScorer(model, data, run.memo)
+            run.record["error"] = scorer.score(quantized, runtime)
+            run.record |= {"latency": scorer.latency} if scorer.latency else {}
+        elif data.scoring:
+            self.compare(run, source, model, quantized, data.scoring)
+        if slow:
+            run.record.pop("latency", None)
+        print(self.summary(run, len(model.main.producer)))
+        return {}
+
+    def compare(
+        self, run: Run, source: Model, model: Model, quantized: Model, samples: Samples
+    ) -> None:
+        """Record the error of the outputs and of each layer, and the time."""
+        runtime = target_for(quantized.format).runtime
+        simulated = paired_with(normalize(quantized), model)
+        scorer = Scorer(model, samples)
+        deployed = simulated if runtime.is_simulated else paired_with(quantized, model)
+        session = runtime.load(deployed)
+        run.record["error"] = scorer.summary(scorer.score(session, detailed=True))
+        if latency := runtime.latency(deployed, source, samples[0]):
             run.record["latency"] = asdict(latency)
         errors = []
         if self.layer_samples:
@@ -83,17 +101,17 @@ class Evaluate(JobConfig, Stage):
             }
             for error in errors
         ]
-        print(self.summary(run, len(model.main.producer)))
-        return {}
 
     def summary(self, run: Run, tensors: int) -> str:
         record = run.record
-        error, layers = record["error"], record["layer_errors"]
+        error, layers = record["error"], record.get("layer_errors")
         size, wide = record["evaluated"]["bytes"], record["cost"]["wide_mac_share"]
         rows = error_rows(error, f"samples, by {record['engine']}")
         rows |= time_rows(record.get("latency"))
-        rows["size"] = f"{size:,} bytes, {wide:.1%} of the multiply-accumulates wide"
-        if self.layer_samples:
+        rows["size"] = f"{size:,} bytes"
+        if layers is not None:
+            rows["size"] += f", {wide:.1%} of the multiply-accumulates wide"
+        if layers is not None and self.layer_samples:
             worst = sorted(layers, key=lambda layer: layer["sqnr_db"])[:SHOWN_LAYERS]
             rows["layers"] = f"{len(layers)} of {tensors} match by name"
             rows["layers"] += "; the worst:" * bool(worst) + "".join(

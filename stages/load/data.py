@@ -1,6 +1,6 @@
 """Opens the samples, and holds some back for scoring."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from pipeline.config.data import DataConfig, DataFormat
@@ -12,17 +12,15 @@ from pipeline.formats.datasets.opening import Request, open_dataset
 from pipeline.formats.datasets.preprocessing import Preprocessing
 from pipeline.formats.samples import Data, Samples
 from pipeline.graph import Model
+from pipeline.language.interface import has_kv_cache
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
-from stages.load.holdout import held_back, without_copies
+from stages.load.holdout import check_split, held_back, held_count, without_copies
 from stages.load.streams import streamed
 from stages.load.task import state_of, task_for
 
-# With fewer samples than this, all are needed for the ranges.
-FEWEST_TO_SPLIT = 10
-# More held-back samples than this add time, and little certainty.
-MOST_HELD_BACK = 500
 RANDOM_SAMPLES = 64
+_EVALUATE = "stages.jobs.evaluate.Evaluate"
 IMAGE_KEYS = "resize", "scale", "mean", "std"
 
 
@@ -32,19 +30,18 @@ class LoadData(DataConfig, Stage):
 
     needs = ("model",)
     makes = ("data",)
-    borrows = ("model.outputs", "model.state", "quantize.guards")
-    unkeyed = ("path", "labels_file", "validation_path", "validation_labels_file")
+    borrows = ("model.outputs", "model.state", "quantize.guards", "job._target_")
+    unkeyed = ("path", "labels_file", "validation_path", "validation_labels_file", "job._target_")
 
     def check(self) -> None:
-        if not 0 <= self.holdout < 1:
-            raise UserError(f"data.holdout is {self.holdout}. Give a share from 0 to below 1.")
-        if self.count is not None and self.count < 1:
-            raise UserError(f"data.count is {self.count}. Give at least 1, or null for all.")
+        check_split(self)
         if self.format is DataFormat.random and self.path is not None:
             raise UserError("Noise takes no data.path. Use data=random, or give a path alone.")
         Preprocessing.of(self)
 
     def run(self, run: Run, model: Model) -> Artifacts:
+        if self.tokenizer or (has_kv_cache(model) and str(self.path).lower().endswith(".npy")):
+            return self.tokens(run, model)
         record = run.record["data"] = {}
         samples, validation = self.open(run, "", model), self.open(run, "validation_", model)
         unused = [key for key in IMAGE_KEYS if getattr(self, key) is not None]
@@ -61,8 +58,7 @@ class LoadData(DataConfig, Stage):
             if copies := len(samples or ()) - len(distinct[0] or ()):
                 run.note(f"{copies} of the samples are copies of others, and were left out.")
             samples, validation = distinct
-        if samples and not validation and self.holdout and len(samples) >= FEWEST_TO_SPLIT:
-            count = min(max(int(self.holdout * len(samples)), 1), MOST_HELD_BACK)
+        if samples and not validation and (count := held_count(len(samples), self.holdout)):
             last = range(len(samples) - count, len(samples))
             held = last if state else held_back(run, model, samples, count, self.seed)
             validation = samples.picked(held)
@@ -76,6 +72,18 @@ class LoadData(DataConfig, Stage):
             if self.format is not DataFormat.random:
                 data = replace(data, distinct=sum(len(x or ()) for x in distinct))
         return {"data": data}
+
+    def tokens(self, run: Run, model: Model) -> Artifacts:
+        """Scoring a language model takes no other stage, and so needs no experiment."""
+        if self.borrowed["job._target_"] != _EVALUATE:
+            raise UserError(
+                "Tokens and text are the samples of a language model. Add experiment=llm."
+            )
+        from stages.load.tokens import LanguageData
+
+        stage = LanguageData(**{field.name: getattr(self, field.name) for field in fields(self)})
+        stage.check()
+        return stage.run(run, model)
 
     def with_task(self, run: Run, model: Model, data: Data, state: dict[int, int]) -> Data:
         sets = [data.calibration, data.validation]

@@ -11,16 +11,35 @@ from itertools import pairwise
 import numpy as np
 
 from pipeline.analysis.proxy_outputs import final_softmax
+from pipeline.config import DataConfig
 from pipeline.engine.session import Session
+from pipeline.errors import UserError
 from pipeline.formats.samples import Sample, Samples
 from pipeline.graph import Model
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
 from pipeline.util.workers import each
 
+# With fewer samples than this, all are needed for the ranges.
+FEWEST_TO_SPLIT = 10
+# More held-back samples than this add time, and little certainty.
+MOST_HELD_BACK = 500
 # Among this many, a plain draw is even enough.
 _ENOUGH = 100
 _COMPARED = 256
+
+
+def check_split(config: DataConfig) -> None:
+    if not 0 <= config.holdout < 1:
+        raise UserError(f"data.holdout is {config.holdout}. Give a share from 0 to below 1.")
+    if config.count is not None and config.count < 1:
+        raise UserError(f"data.count is {config.count}. Give at least 1, or null for all.")
+
+
+def held_count(samples: int, share: float) -> int:
+    """How many of the samples to hold back."""
+    splits = share and samples >= FEWEST_TO_SPLIT
+    return min(max(int(share * samples), 1), MOST_HELD_BACK) if splits else 0
 
 
 def held_back(run: Run, model: Model, samples: Samples, count: int, seed: int) -> list[int]:

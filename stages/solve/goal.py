@@ -192,6 +192,10 @@ _KINDS = dict(zip(ERROR_KEYS, (ErrorRatio, MaxError, MinSqnr, Drop, Drop, Agreem
 
 def goal_of(config: SolverConfig) -> Goal | None:
     """The error goal that the user set."""
+    if config.max_kl is not None:
+        raise UserError(
+            "solver.max_kl is the goal of a language model. Use it with experiment=llm."
+        )
     given = {key: getattr(config, key) for key in (*ERROR_KEYS, *BUDGET_KEYS)}
     given = {key: value for key, value in given.items() if value is not None}
     for key, value in given.items():

@@ -71,12 +71,14 @@ class System:
             variables[variable] = max(0, *(value_of(option, variables) for option in options))
         return variables
 
-    def minimize(self, objective: Linear, limits: Sequence[tuple[Linear, float]]) -> Array | None:
+    def minimize(
+        self, objective: Linear, limits: Sequence[tuple[Linear, float]], gap: float | None = None
+    ) -> Array | None:
         """Return the best variables, or None if nothing keeps each expression under its limit."""
         import highspy
 
         count, highs = len(self.binary), highspy.Highs()  # type: ignore[no-untyped-call]
-        near = {"mip_rel_gap": TUNING.mip_gap, "mip_max_nodes": TUNING.mip_nodes}
+        near = {"mip_rel_gap": gap or TUNING.mip_gap, "mip_max_nodes": TUNING.mip_nodes}
         options = {"mip_rel_gap": 0.0} if sum(self.binary) <= TUNING.exact_variables else near
         for name, setting in {"output_flag": False, "threads": 1, **options}.items():
             highs.setOptionValue(name, setting)

@@ -6,6 +6,7 @@ import shutil
 import struct
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
@@ -13,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from pipeline.errors import UserError
+from pipeline.formats.bundle import MAGIC, open_bundle
 from pipeline.formats.flatbuffer import limits
 from pipeline.formats.flatbuffer.attachments import read_attachments
 from pipeline.formats.flatbuffer.integrity import check_model, corrupt, pick
@@ -29,6 +31,7 @@ from pipeline.formats.flatbuffer.tensors import TensorReader, decoded, listed
 from pipeline.graph import Array, Graph, Model, Operator, Options, Signature, Tensor
 from pipeline.util.mapped import HELD_BYTES, map_file
 
+Content = bytes | mmap.mmap | memoryview
 _LITERT_FIELDS = {circle: litert for litert, circle in CIRCLE_FIELDS.items()}
 # Metadata about operators or tensors by number, which would mislead once they are renumbered.
 _BY_NUMBER = (
@@ -50,7 +53,7 @@ def read_model(path: Path, scratch: Path | None = None) -> Model:
     try:
         size = path.stat().st_size
         if not path.is_file():
-            raise UserError("not a file. Give a .circle or .tflite file.")
+            raise UserError("not a file. Give a .circle, .tflite or .litertlm file.")
         if size < 8:
             raise UserError(f"the file has {size} bytes, too few for a model. Export it again.")
         limits.check_limit("the file's size", size, limits.MAX_FILE_BYTES)
@@ -84,13 +87,24 @@ def parse_model(content: bytes) -> Model:
     return _parse(content, io.BytesIO(content))
 
 
-def _parse(content: bytes | mmap.mmap, file: IO[bytes]) -> Model:
+def _parse(content: Content, file: IO[bytes]) -> Model:
+    if content[:8] != MAGIC:
+        return _parse_flatbuffer(content, file)
+    try:
+        bundle, section = open_bundle(memoryview(content))
+    except _DAMAGE as error:
+        raise UserError(f"the bundle is truncated or corrupt ({error}). Build it again.") from error
+    return replace(_parse_flatbuffer(section, io.BytesIO()), bundle=bundle)
+
+
+def _parse_flatbuffer(content: Content, file: IO[bytes]) -> Model:
     file_format = next((f for f, mark in IDENTIFIERS.items() if content[4:8] == mark), None)
     if file_format is None:
         if content[:23] == b"version https://git-lfs":
             raise UserError("a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
+        mark = bytes(content[4:8])
         raise UserError(
-            f"not a Circle or LiteRT model: bytes 4 to 7 are {content[4:8]!r}, not CIR0 or TFL3."
+            f"not a Circle or LiteRT model: bytes 4 to 7 are {mark!r}, not CIR0 or TFL3."
         )
     try:
         model = _Reader(content, schema_of(file_format)).model(file)
@@ -112,7 +126,7 @@ def _layer_names(names: list[str]) -> Iterator[str]:
 
 
 class _Reader:
-    def __init__(self, content: bytes | mmap.mmap, schema: Schema) -> None:
+    def __init__(self, content: Content, schema: Schema) -> None:
         self.content, self.schema = content, schema
         self.root = root = strict(schema.get("Model").GetRootAs(content, 0))
         limits.check_limit("the number of graphs", root.SubgraphsLength(), limits.MAX_GRAPHS)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import UserError
+from pipeline.formats.bundle import bundle_size, is_bundled
 from pipeline.formats.flatbuffer import ggml
 from pipeline.formats.flatbuffer.attachments import append_attachments, attachments_size
 from pipeline.formats.flatbuffer.buffers import ALIGNMENT, Buffers
@@ -38,7 +39,8 @@ from pipeline.util.mapped import HELD_BYTES, release
 
 # A FlatBuffer ends at 2 GB. Past this many bytes of weights, buffers are stored by file offset.
 INLINE_LIMIT = 2**31 - 2**26
-_LEAST_SHARED = 512
+# Tensors share equal lists of at least this many scales or zero points.
+LEAST_SHARED = 512
 
 
 def write_model(model: Model, path: Path) -> None:
@@ -53,8 +55,9 @@ def serialize(model: Model) -> bytes:
 
 
 def file_size(model: Model) -> int:
-    """Count the bytes that `write_model` writes."""
-    return sum(map(len, chunks(model))) + attachments_size(model.attachments)
+    """Count the bytes that `write_model` writes, or those of the bundle that will hold them."""
+    size = sum(map(len, chunks(model))) + attachments_size(model.attachments)
+    return bundle_size(model.bundle, size) if model.bundle and is_bundled(model) else size
 
 
 def chunks(model: Model) -> Iterator[bytes | memoryview]:
@@ -229,7 +232,7 @@ class _Tables:
 
     def vector(self, values: Array | None, dtype: str) -> Any:
         """Write scales or zero points. Long ones are stored once for all tensors that have them."""
-        if values is None or len(values) < _LEAST_SHARED:
+        if values is None or len(values) < LEAST_SHARED:
             return self.b.numbers(values, dtype)
         if (key := (dtype, values.tobytes())) not in self.vectors:
             self.vectors[key] = self.b.numbers(values, dtype)

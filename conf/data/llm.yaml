@@ -1,0 +1,1 @@
+_target_: stages.load.tokens.LanguageData

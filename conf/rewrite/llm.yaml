@@ -1,0 +1,1 @@
+_target_: stages.language.rewrite.LanguageRewrites

@@ -1,0 +1,1 @@
+"""The stages of experiment=llm that come before its solver."""
