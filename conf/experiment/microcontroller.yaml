@@ -1,8 +1,8 @@
 # @package _global_
-# For LiteRT for Microcontrollers: all int8, the inputs and outputs too, and also written as an
-# aligned C array (model_data.c and model_data.h).
+# For LiteRT for Microcontrollers: all int8, the inputs and outputs too, and also written as
+# C sources for the firmware (model_data.c and the headers beside it).
 defaults:
-  - override /target: litert
+  - override /target: tflm
 
 quantize:
   input_type: int8

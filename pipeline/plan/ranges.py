@@ -11,6 +11,7 @@ from pipeline.graph import Model, Range, Tensor
 # 16 bits can spare one, so that samples beyond the calibration set are not clipped.
 # Just over 2, so that the largest value, such as the 1 of a mask, lies on a step.
 HEADROOM = 32767 / 16383
+GATED_HEADROOM = 8 * HEADROOM
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Ranges:
     """For the input of a SOFTMAX, the lowest maximum of any row that is not wholly masked."""
     clipped: Mapping[Tensor, Range] = field(default_factory=dict)
     """Narrower ranges from refinement, which replace the observed ones at 8 bits."""
+    gated: frozenset[Tensor] = frozenset()
+    """The products of gates, whose quiet channels were scaled up and can peak far on new data."""
 
     def clamped(self, model: Model, bits: int, *, one_compatible: bool) -> ClampedRanges:
         """Give the ranges for `bits`-bit grids. For ONE's numbers, only infinities are clamped."""
@@ -32,7 +35,9 @@ class Ranges:
         if guards and bits == 8:
             spans |= self.clipped
         elif guards:
-            spans = {t: (min(a, HEADROOM * a), max(b, HEADROOM * b)) for t, (a, b) in spans.items()}
+            for tensor, (low, high) in spans.items():
+                room = GATED_HEADROOM if tensor in self.gated else HEADROOM
+                spans[tensor] = min(low, room * low), max(high, room * high)
         reach = {**spans, **self.unbounded}
         if guards:
             reach |= masked_spans(model, reach)

@@ -22,16 +22,19 @@ FIGURES = {
     "ms": Figure("latency", ".3g", " ms"),
     "float_ms": Figure("float latency", ".3g", " ms"),
     "predicted_ms": Figure("predicted latency", ".3g", " ms"),
+    "cycles": Figure("NPU cycles", ",d"),
     "speedup": Figure("speedup", ".2f"),
     "wide_mac_share": Figure("wide MACs", ".1%"),
     "wide_activation_share": Figure("wide activations", ".1%"),
     "bytes": Figure("file bytes", ",d"),
     "weight_bytes": Figure("weight bytes", ",d"),
     "activation_bytes": Figure("peak activation bytes", ",d"),
+    "arena_bytes": Figure("arena bytes", ",d"),
+    "sram_bytes": Figure("SRAM bytes", ",d"),
     "conversions": Figure("conversions", ",d"),
     "seconds": Figure("run time", ".1f", " s"),
 }
-_COSTS = ("wide_mac_share", "weight_bytes", "activation_bytes")
+_COSTS = ("wide_mac_share", "weight_bytes", "activation_bytes", "arena_bytes", "sram_bytes")
 
 
 def figures_of(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,7 +54,9 @@ def shown(key: str, value: float | None) -> str:
 def costs_that_vary(*groups: Sequence[Figures]) -> list[str]:
     """List the time if every point has one, then the costs that differ within a group."""
     varying = [c for c in _COSTS if any(len({point.get(c) for point in g}) > 1 for g in groups)]
-    timed = [key for key in ("ms", "predicted_ms") if all(key in p for g in groups for p in g)]
+    timed = [
+        key for key in ("ms", "predicted_ms", "cycles") if all(key in p for g in groups for p in g)
+    ]
     return [*timed[:1] * any(groups), *varying] or list(_COSTS[:1])
 
 

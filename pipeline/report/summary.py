@@ -44,6 +44,21 @@ def time_rows(latency: Mapping[str, Any] | None) -> dict[str, str]:
     return {"time": text + f"; not on XNNPACK: {named(left)}" * bool(left)}
 
 
+def device_rows(record: Mapping[str, Any]) -> dict[str, str]:
+    """Word what a result takes of a microcontroller, by label."""
+    rows, cost = {}, record["cost"]
+    if "cycles" in cost:
+        rows["npu"] = (
+            f"{cost['cycles']:,} cycles and {cost['sram_bytes']:,} bytes of SRAM, estimated by Vela"
+        )
+    if firmware := record.get("firmware"):
+        rows["device"] = (
+            f"{firmware['file']} has {firmware['bytes']:,} bytes, and needs an arena of "
+            f"{firmware['arena_bytes']:,} bytes" + " (an estimate)" * firmware["arena_is_estimate"]
+        )
+    return rows
+
+
 def named(operators: Sequence[str]) -> str:
     """List operators, given as `repr` spells them, or count them by type if that is long."""
     counts = Counter(text.split()[0] for text in operators)
@@ -77,6 +92,7 @@ def summary(run: Run) -> str:
         f"{cost['wide_mac_share']:.1%} of the multiply-accumulates, "
         f"{cost['wide_activation_share']:.1%} of the activations"
     )
+    rows |= device_rows(record)
     lines = [*rows.items(), *(("note", note) for note in run.notes)]
     lines.append(("model", f"{run.directory / model['file']} ({record['seconds']:.1f} s)"))
     return labelled(lines)

@@ -31,6 +31,7 @@ _SHAPE = {
     "versions": {"*": str},
     "inputs": {"*": {"path!": str, "sha256!": str, "copy": str}},
     "model": {"file!": str, "sha256!": str, "bytes": _NUMBER},
+    "firmware": {"file!": str, "sha256!": str, "bytes": _NUMBER, "arena_bytes": _NUMBER},
     "cost": {"*": _NUMBER},
     "error": dict.fromkeys(("mae", "worst_output_sqnr_db", "top1", "top1_float"), _NUMBER),
     "latency": {"undelegated": [str], "*": _NUMBER},

@@ -9,7 +9,7 @@ from pipeline.util.files import sha256
 
 # A user's own file may have one of these names, so it must also hold this text.
 _MARKED = {
-    "model_data.[ch]": b"Written by circle-quant",
+    **dict.fromkeys(("model_data.[ch]", "model_ops.h", "model_test.h"), b"Written by circle-quant"),
     "report.html": b"circle-quant</title>",
     "cost_table.yaml": b"Give it as solver.cost_table",
     "diff.md": b"## From ",
@@ -38,9 +38,10 @@ def recognised(directory: Path) -> tuple[list[Path], list[Path]]:
         return files, []
     files += [path for pattern in _OF_A_RUN for path in directory.glob(pattern)]
     files += _marked(directory)
-    with suppress(KeyError, OSError):
-        model = directory / record["model"]["file"]
-        files += [model] if model.is_file() and sha256(model) == record["model"]["sha256"] else []
+    for entry in filter(None, map(record.get, ("model", "firmware"))):
+        with suppress(OSError):
+            model = directory / entry["file"]
+            files += [model] if model.is_file() and sha256(model) == entry["sha256"] else []
     for key, entry in record.get("inputs", {}).items():
         copy = directory / entry.get("copy", "")
         if copy.parent == directory / "inputs" and (

@@ -33,6 +33,8 @@ from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
 from pipeline.targets.verify import faults, verify
 from pipeline.util.files import replacing, sha256
+from stages.dump.c_text import check_names
+from stages.dump.firmware import write_firmware
 from stages.dump.floor import check_floor
 from stages.dump.latency import record_latency
 from stages.dump.written import Written
@@ -63,6 +65,9 @@ class Dump(DumpConfig, Stage):
     def check(self, target: Target) -> None:
         if self.enable_huffman_code:
             _writer("huffman").check(target)
+        check_names(self.c_symbol, self.c_section)
+        if (self.c_symbol or self.c_section) and not self.c_array:
+            raise UserError("dump.c_symbol and dump.c_section need dump.c_array=true.")
 
     def run(
         self,
@@ -89,6 +94,7 @@ class Dump(DumpConfig, Stage):
                 )
                 run.record["cost"] = asdict(cost_of(result))
                 judge(written, scratch)
+                write_firmware(written)
                 if self.latency:
                     record_latency(written, source)
                 run.record["model"] = {"file": path.name, "bytes": size, "sha256": digest}
@@ -99,7 +105,8 @@ class Dump(DumpConfig, Stage):
                     if getattr(self, key):
                         _writer(module).write(written)
         except BaseException as error:
-            run.record.pop("model", None)
+            for key in ("model", "firmware"):
+                run.record.pop(key, None)
             if self.report and written and isinstance(error, UserError):
                 _writer("report").write(written, failure=str(error))
             raise

@@ -1,6 +1,7 @@
 """The result of a run, as the writers of its other files see it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pipeline.config import DumpConfig
@@ -10,6 +11,7 @@ from pipeline.plan.solution import Solution
 from pipeline.report.comparison import Comparison
 from pipeline.run.context import Run
 from pipeline.targets import Target
+from pipeline.targets.runtime import Firmware
 
 
 @dataclass
@@ -26,3 +28,7 @@ class Written:
     solution: Solution
     result: Model
     comparison: Comparison
+
+    @cached_property
+    def firmware(self) -> Firmware | None:
+        return self.target.runtime.firmware(self.result)

@@ -22,6 +22,7 @@ from pipeline.graph.arithmetic import activation_grid
 from pipeline.graph.builder import Builder
 from pipeline.graph.match import Matcher, matches, require
 from pipeline.graph.operator import Activation
+from pipeline.plan.cycles import counts_cycles, layer_cycles
 from pipeline.plan.recipe import Recipe
 from pipeline.rewrite.base import rewritten
 from pipeline.rewrite.scaling import rescaled
@@ -29,6 +30,8 @@ from stages.refine.channels import Channels
 
 # A channel has two scales, two zero points and a bias; an operator has names and tables.
 _CHANNEL_BYTES, _OPERATOR_BYTES = 28, 600
+# At 20 dB, wider layers remove about this much noise for each share of cycles that they add.
+_NOISE_FOR_ALL_CYCLES = 0.1
 # Below these inputs the gates are shut.
 _SHUT = {"HARD_SWISH": -3.0, "LOGISTIC": -8.0}
 
@@ -104,7 +107,8 @@ def with_gates(
     opening = {"HARD_SWISH": gates.hard_swish, "LOGISTIC": gates.silu, "MUL": gates.excitation}
     for op in operators:
         opening[op.code](op)
-    ranges = replace(recipe.ranges, observed=gates.spans)
+    gated = frozenset(tensor for op in operators for tensor in (*op.operands, *op.outputs))
+    ranges = replace(recipe.ranges, observed=gates.spans, gated=gated)
     model = rewritten(recipe.model, lambda model: model.replacing(gates.changes))
     return replace(recipe, model=model, ranges=ranges), copied
 
@@ -141,6 +145,8 @@ def _overhead(op: Operator) -> int:
 
 def affordable_gates(recipe: Recipe, operators: list[Operator], samples: Samples) -> Array:
     """Choose, as a mask, the gates that remove the most noise for the bytes that they add."""
+    if counts_cycles(recipe.scheme.target):
+        return _worth_their_cycles(recipe, operators, samples)
     bits = recipe.scheme.default.weights.bits
     weighted = (op for op in recipe.model.operators if op.layout)
     size = sum(op.weights.size * bits / 8 + _overhead(op) for op in weighted)
@@ -152,6 +158,21 @@ def affordable_gates(recipe: Recipe, operators: list[Operator], samples: Samples
             chosen[index] = prices[index] <= room
             room -= prices[index] * chosen[index]
     return chosen
+
+
+def _worth_their_cycles(recipe: Recipe, operators: list[Operator], samples: Samples) -> Array:
+    """Choose the gates that remove more noise for their cycles than wider layers usually do."""
+    # The cycles follow from the operators alone, so any channels will do.
+    ranges = recipe.ranges.observed
+    level = {t: np.resize(np.c_[list(ranges[t])], (2, 1)) for op in operators for t in op.operands}
+    gated, _ = with_gates(recipe, Channels(level, level), operators)
+    before, after = (layer_cycles(x, recipe.scheme.default) for x in (recipe, gated))
+    shares = np.array([after[op.layer] - before[op.layer] for op in operators]) / sum(
+        before.values()
+    )
+    noises = _noises(recipe, operators, samples)
+    worth: Array = noises > _NOISE_FOR_ALL_CYCLES * shares
+    return worth
 
 
 def _noises(recipe: Recipe, operators: list[Operator], samples: Samples) -> Array:

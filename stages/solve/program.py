@@ -99,7 +99,7 @@ class Program:
         ends = *model.main.inputs, *model.main.outputs
         types = zip(ends, (*scheme.input_types, *scheme.output_types), strict=True)
         # Counted work leaves out the model's inputs and outputs.
-        fixed = dict(types) if self.costs.is_time else {}
+        fixed = dict(types) if self.costs.figure else {}
         options: dict[tuple[Tensor, int], list[Linear]] = defaultdict(list)
         for graph in model.graphs:
             for tensor in graph.activations:
@@ -152,6 +152,18 @@ class Program:
             return [combined([(1, self._stored_bytes()), *added])]
         if key == "min_speedup":
             return [combined([(1 / self.search.float_cost, self.work)])]
+        if key == "max_activation_bytes":
+            return self._live_bytes()
+        # The target's runtime measures the others. The rows follow it from the narrowest choice.
+        rows, least = [self.work] if key == "max_cycles" else self._live_bytes(), self.extreme(min)
+        measured = self.search.spent(self.layers(least))[key]
+        predicted = max(value_of(row, least) for row in rows)
+        if key == "max_arena_bytes" or not predicted:
+            return [combined([(1, row), (measured - predicted, ONE)]) for row in rows]
+        return [combined([(measured / predicted, row)]) for row in rows]
+
+    def _live_bytes(self) -> list[Linear]:
+        """The bytes of the activations that are alive while each operator runs."""
         graph = self.search.recipe.model.main
         live, rows = Liveness(graph), []
         alive = {t: self._bytes(t, next(iter(graph.consumers[t]), None)) for t in graph.inputs}

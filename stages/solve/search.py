@@ -1,7 +1,7 @@
 """What a solver works with: it proposes modes, and the search builds and scores them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from pipeline.formats.samples import Data, Samples
 from pipeline.graph import FLOAT, Mode, Model
 from pipeline.plan.budget import Budget
 from pipeline.plan.costs import Costs
+from pipeline.plan.cycles import Cycles
 from pipeline.plan.fill import touches_float
 from pipeline.plan.recipe import Layers, Recipe
 from pipeline.plan.solution import Solution
@@ -77,6 +78,8 @@ class Search:
     floor: float | None
     costs: Costs
     source: Model
+    revisions: tuple[str, ...] = ()
+    """Names, for the cache, each change that the recipe has had since the stage was given it."""
 
     def __post_init__(self) -> None:
         scheme = self.recipe.scheme
@@ -106,10 +109,24 @@ class Search:
         self._build = lru_cache(2)(lambda items: self.recipe.build(dict(items)))
         self._known: dict[str, Arrays] = {}
 
+    def revised(self, name: str, **changes: Any) -> "Search":
+        """A search on a recipe with some other fields, such as the types at its ends."""
+        recipe = replace(self.recipe, **changes)
+        costs = Cycles(recipe) if isinstance(self.costs, Cycles) else self.costs
+        other = replace(self, recipe=recipe, costs=costs, revisions=(*self.revisions, name))
+        other.follow(self)
+        return other
+
+    def follow(self, earlier: "Search") -> None:
+        """Take over what a solver has noted on the search of another form of the recipe."""
+        self.began, self.by_sensitivity = earlier.began, earlier.by_sensitivity
+        self.sensitivity = earlier.sensitivity
+
     def memo(self, compute: Callable[[], Arrays], *parts: object, on_disk: bool = True) -> Arrays:
         """Cache a measurement that depends on no goal, so that a sweep over goals shares it."""
         if (key := repr(parts)) not in self._known:
-            stored = partial(self.run.memo, compute, repr(self.recipe.widened), *parts, shared=True)
+            revised = repr([self.recipe.widened, *self.revisions])
+            stored = partial(self.run.memo, compute, revised, *parts, shared=True)
             self._known[key] = stored() if on_disk else compute()
         return self._known[key]
 
@@ -251,12 +268,14 @@ class Search:
         """A choice's error in the search, and its cost."""
 
         def measure(model: Model) -> dict[str, float]:
-            time = {"predicted_ms": self.cost(model) / 1e3} if self.costs.is_time else {}
-            return vars(cost_of(model)) | time
+            return vars(cost_of(model)) | self.costs.figures(model, self.recipe.scheme.target)
 
         cost = self._measure(layers, measure, "cost", repr(self.costs))
         score = self.calibration.score(layers)
         return {"mae": score.mae, "worst_output_sqnr_db": score.worst_sqnr_db, **cost}
+
+    def cycles(self, layers: Layers) -> float:
+        return self._measure(layers, lambda model: {"cycles": self.cost(model)}, "cycles")["cycles"]
 
     def meets(self, layers: Layers, *, deployed: bool = True) -> bool:
         """Whether a choice reaches the goal in the search, and then on the held-back samples.
@@ -299,6 +318,10 @@ class Search:
     def solution(self, layers: Layers) -> Solution:
         recipe = self.recipe_for(dict.fromkeys(layers.values()))
         return Solution(recipe, layers, None, self.budget, self.by_sensitivity, self.sensitivity)
+
+    def spare(self, layers: Layers) -> float:
+        """By how much a choice clears the goal in the search, which is negative if it misses it."""
+        return -self.shortfall(self.calibration, layers)
 
     def shortfall(self, evaluator: Evaluator, layers: Layers) -> float:
         """Return how far a choice misses the goal, which is at most 0 where it is met."""

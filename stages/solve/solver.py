@@ -18,13 +18,17 @@ from pipeline.graph import Array, Model
 from pipeline.plan.budget import Budget
 from pipeline.plan.cost_table import costs_for, read_rows
 from pipeline.plan.costs import Costs
+from pipeline.plan.cycles import Cycles, counts_cycles
 from pipeline.plan.recipe import Layers, Recipe
 from pipeline.plan.scheme import allowed_levels
 from pipeline.plan.solution import ErrorLimit
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
+from stages.solve.ends import with_needed_ends
 from stages.solve.failure import out_of_reach
+from stages.solve.fewest_cycles import all_wide_is_cheaper
+from stages.solve.forms import before_widening, with_pools
 from stages.solve.goal import ErrorRatio, Goal, expected_sqnr_db, goal_of
 from stages.solve.hooks import DumpingHook, Hook, ProgressHook
 from stages.solve.search import Search
@@ -55,7 +59,13 @@ class Solver(SolverConfig, Stage):
     checks = ("target",)
     needs = ("source", "model", "recipe", "data")
     makes = ("solution",)
-    borrows = ("model.path", "dump.intermediate_models", "dump.min_sqnr_db")
+    borrows = (
+        "model.path",
+        "dump.intermediate_models",
+        "dump.min_sqnr_db",
+        "quantize.input_type",
+        "quantize.output_type",
+    )
     unkeyed = ("visq_file", "cost_table", *borrows)
 
     def solve(self, search: Search) -> Layers:
@@ -80,7 +90,9 @@ class Solver(SolverConfig, Stage):
 
     def costs(self, run: Run, recipe: Recipe) -> Costs:
         path = Path(self.cost_table).expanduser() if self.cost_table else None
-        costs = costs_for(path, recipe.model, recipe.scheme.target)
+        target = recipe.scheme.target
+        compiled = counts_cycles(target) and not path
+        costs = Cycles(recipe) if compiled else costs_for(path, recipe.model, target)
         if path:
             run.reads("solver.cost_table", path)
         elif self.min_speedup and not costs.is_time:
@@ -127,7 +139,7 @@ class Solver(SolverConfig, Stage):
                 hooks=self.hooks(run, recipe, closing),
             )
             search.record |= {"name": type(self).__name__, "goal": goal and str(goal)}
-            layers = self.solve(search)
+            search, layers = self._solved(search)
             error = search.calibration.score(layers).mae if search.began else math.nan
             for hook in search.hooks:
                 hook.end_solver(recipe.layers(layers), error)
@@ -139,6 +151,21 @@ class Solver(SolverConfig, Stage):
         if self.min_speedup:  # The other budgets are confirmed on the written file.
             search.require_room(layers)
         return {"solution": replace(search.solution(layers), limit=self.limit(search, layers))}
+
+    def _solved(self, search: Search) -> tuple[Search, Layers]:
+        """Solve, and settle around that what the target leaves open besides the modes."""
+        if not self.searches:
+            return search, self.solve(search)
+        inputs, outputs = (not self.borrowed[f"quantize.{x}_type"] for x in ("input", "output"))
+        search = with_needed_ends(search, inputs=inputs, outputs=outputs)
+        if not isinstance(search.costs, Cycles):
+            return search, self.solve(search)
+        layers = self.solve(revised := before_widening(search))
+        revised = with_pools(revised, layers)
+        if revised is search or not all_wide_is_cheaper(search, revised.cycles(layers)):
+            return revised, layers
+        search.follow(revised)
+        return search, search.uniform(search.wide)
 
     def limit(self, search: Search, layers: Layers) -> ErrorLimit | None:
         """The bound to which `dump` holds the written model. A user's metric is checked here."""

@@ -52,7 +52,7 @@ def layer_config(
     entries = [
         {"name": name, "dtype": str(mode.activations), "granularity": str(mode.granularity)}
         | ({"weight_bits": min(mode.weights.bits, 8)} if has_int4(default, mode) else {})
-        if mode.is_integer or mode == FLOAT
+        if (mode.is_integer and not mode.split) or mode == FLOAT
         else {"name": name, "dtype": mode.level}
         for name, mode in layers.items()
     ]

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from stages.dump.c_array import identifier
+from stages.dump.c_text import identifier
 from tests.support.nets import classifier
 
 PROGRAM = """
@@ -25,7 +25,7 @@ int main(void) {
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs gcc and g++")
 @pytest.mark.parametrize(("array", "program"), [("c", "c"), ("c++", "c++"), ("c", "c++")])
 def test_the_c_array_is_the_model_and_is_aligned(run, tmp_path, array, program):
-    outcome = run(*classifier(tmp_path), "experiment=microcontroller", "solver=none")
+    outcome = run(*classifier(tmp_path), "target=litert", "dump.c_array=true", "solver=none")
     folder = outcome.directory
     (folder / "main.c").write_text(PROGRAM)
     for language, name in ((array, "model_data.c"), (program, "main.c")):

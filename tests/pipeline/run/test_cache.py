@@ -207,6 +207,8 @@ OTHER_VALUES = {
     "solver.max_bytes": [2600, 3000, 4000],
     "solver.max_activation_bytes": [200, 300],
     "dump.visq": [["MSE"]],
+    # These only name things in the C sources.
+    **dict.fromkeys(("dump.c_symbol", "dump.c_section"), ()),
     # Files count by their content, which has its own tests.
     **dict.fromkeys(("data.path", "data.validation_path", "quantize.quant_config"), ()),
     **dict.fromkeys(("data.labels_file", "data.validation_labels_file"), ()),
