@@ -15,6 +15,9 @@ class Figure(NamedTuple):
 
 
 FIGURES = {
+    "kl": Figure("KL divergence", ".4f"),
+    "perplexity": Figure("perplexity", ".2f"),
+    "perplexity_float": Figure("float perplexity", ".2f"),
     "mae": Figure("MAE", ".4g"),
     "worst_output_sqnr_db": Figure("SQNR", ".1f", " dB"),
     "top1": Figure("top-1", ".1%"),
@@ -22,6 +25,8 @@ FIGURES = {
     "ms": Figure("latency", ".3g", " ms"),
     "float_ms": Figure("float latency", ".3g", " ms"),
     "predicted_ms": Figure("predicted latency", ".3g", " ms"),
+    "prefill_ms": Figure("prefill", ".3g", " ms"),
+    "decode_ms": Figure("decode", ".3g", " ms"),
     "cycles": Figure("NPU cycles", ",d"),
     "speedup": Figure("speedup", ".2f"),
     "wide_mac_share": Figure("wide MACs", ".1%"),

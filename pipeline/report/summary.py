@@ -13,6 +13,13 @@ _LONGEST_LIST = 200
 
 def error_rows(error: Mapping[str, Any], samples: str) -> dict[str, str]:
     """Word the `error` of a result.json, by label. `samples` follows the number of samples."""
+    if "kl" in error:
+        return {
+            "error": f"KL divergence {error['kl']:.4f} ± {error['kl_standard_error']:.4f}, over "
+            f"{error['tokens']:,} tokens of {error['samples']} {samples}",
+            "tokens": f"agreement {error['agreement']:.1%}, perplexity {error['perplexity']:.2f} "
+            f"(float {error['perplexity_float']:.2f})",
+        }
     rows = {
         "error": f"MAE {error['mae']:.4g}, SQNR {error['worst_output_sqnr_db']:.1f} dB on the "
         f"worst output, over {error['samples']} {samples}"
@@ -36,6 +43,9 @@ def time_rows(latency: Mapping[str, Any] | None) -> dict[str, str]:
     """Word the `latency` of a result.json, by label."""
     if not latency:
         return {}
+    if "prefill_ms" in latency:
+        calls = (f"{key[:-3]} {ms:.3g} ms" for key, ms in latency.items() if key.endswith("_ms"))
+        return {"time": f"{', '.join(calls)}, on one thread here"}
     text = (
         f"{latency['ms']:.3g} ms on one thread here (float {latency['float_ms']:.3g} ms), "
         f"{latency['speedup']:.2f} times as fast"
@@ -88,10 +98,13 @@ def summary(run: Run) -> str:
         f"{model['bytes']:,} bytes ({share:.0%} of the source), "
         f"{cost['activation_bytes']:,} bytes of activations at the peak"
     )
-    rows["wide"] = (
-        f"{cost['wide_mac_share']:.1%} of the multiply-accumulates, "
-        f"{cost['wide_activation_share']:.1%} of the activations"
-    )
+    if weights := record.get("solver", {}).get("weights"):
+        rows["modes"] = ", ".join(f"{count} {mode}" for mode, count in weights.items())
+    else:
+        rows["wide"] = (
+            f"{cost['wide_mac_share']:.1%} of the multiply-accumulates, "
+            f"{cost['wide_activation_share']:.1%} of the activations"
+        )
     rows |= device_rows(record)
     lines = [*rows.items(), *(("note", note) for note in run.notes)]
     lines.append(("model", f"{run.directory / model['file']} ({record['seconds']:.1f} s)"))

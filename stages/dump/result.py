@@ -33,6 +33,7 @@ from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
 from pipeline.targets.verify import faults, verify
 from pipeline.util.files import replacing, sha256
+from stages.dump.bundle import write_bundle
 from stages.dump.c_text import check_names
 from stages.dump.firmware import write_firmware
 from stages.dump.floor import check_floor
@@ -93,11 +94,10 @@ class Dump(DumpConfig, Stage):
                     run, self, target, model, origin, data, solution, result, compared
                 )
                 run.record["cost"] = asdict(cost_of(result))
-                judge(written, scratch)
+                self.judge(written, scratch, source)
                 write_firmware(written)
-                if self.latency:
-                    record_latency(written, source)
                 run.record["model"] = {"file": path.name, "bytes": size, "sha256": digest}
+                write_bundle(written, scratch)
                 run.write("operators.txt", list_operators(result))
                 parameters = quant_params(result, huffman=self.enable_huffman_code)
                 run.write("quant_params.json", parameters)
@@ -111,6 +111,12 @@ class Dump(DumpConfig, Stage):
                 _writer("report").write(written, failure=str(error))
             raise
         return {"result": result}
+
+    def judge(self, written: Written, path: Path, source: Model) -> None:
+        """Record the figures of the file `path`, and raise a `UserError` if it is to be refused."""
+        judge(written, path)
+        if self.latency:
+            record_latency(written, source)
 
 
 def verified_result(
