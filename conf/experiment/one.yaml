@@ -13,6 +13,7 @@ calibrate:
   rounded_weights: ${not:${solver.searches}}
 quantize:
   guards: false
+  portable: false
 dump:
   min_sqnr_db: null
   layer_errors: false

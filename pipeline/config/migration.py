@@ -50,5 +50,8 @@ def migrated_config(config: Mapping[str, Any]) -> dict[str, Any]:
     for group in _MIRRORS.keys() & groups.keys():
         groups[group] = {k: v for k, v in groups[group].items() if k not in _MIRRORS[group]}
     if isinstance(groups.get("model"), dict):
-        groups["model"] = {"outputs": None, "state": None, **groups["model"]}
+        added = dict.fromkeys(("input_shapes", "batch_size", "outputs", "state"))
+        groups["model"] = added | groups["model"]
+    if isinstance(groups.get("quantize"), dict):
+        groups["quantize"] = {"portable": False, **groups["quantize"]}
     return {**groups, "rewrite": {"_target_": "", "enabled": False}}

@@ -44,6 +44,7 @@ class QuantizeConfig(StageConfig):
     hybrid: bool = False
     allow_float: bool = True
     guards: bool = True
+    portable: bool = True
     follow_metadata: bool = True
 
     def result_type(

@@ -55,6 +55,10 @@ class JobConfig(StageConfig):
 class ModelConfig:
     path: str = "???"
     data: str | None = None
+    input_shapes: Any = None
+    """By input, or in their order, the shapes that fix their dynamic sizes."""
+    batch_size: int | None = None
+    """It fixes the first size of the other inputs, where that is dynamic."""
     outputs: Any = None
     """By output, its kind. The others' are inferred."""
     state: Any = None

@@ -27,10 +27,12 @@ class Tuning:
     clear_gain: float = 0.92  # A costly step must leave under this share of the error.
     max_wide_elements: float = 0.12  # Widened operators may make this share of all elements.
     variance_span: int = 1000  # Variances this many times under the largest are padding.
+    scaled_square_step: float = 0.25  # Past this step, a norm scales its rows before it squares.
     float_square_step: int = 4  # Squares go float if a 16-bit step is this many small ones.
 
     # Equalization.
     extreme_weight: float = 0.4  # A channel's extreme has this weight, its usual reach the rest.
+    rare_channel_doubt: float = 30.0  # A channel that one sample woke may reach this much further.
     range_norm: int = 5  # A range is this p-norm over channels: clipping smooths the maximum.
     channel_spread: int = 25  # A channel's range over this is the input that weight noise scales.
     equalize_rounds: int = 24  # The factors get this many updates, each at most twofold.

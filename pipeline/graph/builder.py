@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pipeline.graph.operator import Operator, Options
 from pipeline.graph.tensor import DType, Tensor, constant
@@ -54,6 +55,14 @@ class Builder:
         rest = x.size // max(abs(int(np.prod(shape))), 1)
         known = [rest if size < 0 else size for size in shape]
         return self.add("RESHAPE", (x, constant("", shape, DType.int32)), into or known)
+
+    def slice(
+        self, x: Tensor, begin: ArrayLike, size: ArrayLike, into: Tensor | None = None
+    ) -> Tensor:
+        """Add a SLICE. A size of -1 takes the rest of its axis."""
+        inputs = x, constant("", begin, DType.int32), constant("", size, DType.int32)
+        shape = np.where(np.less(size, 0), np.subtract(x.shape, begin), size)
+        return self.add("SLICE", inputs, into or shape.tolist())
 
     def split(self, x: Tensor, axis: int, count: int) -> tuple[Tensor, ...]:
         shape = tuple(size // count if i == axis else size for i, size in enumerate(x.shape))

@@ -28,8 +28,11 @@ if TYPE_CHECKING:
 SHORTEST_SCALED_ROW = 64
 
 
-def fill(recipe: "Recipe", layers: Mapping[str, Mode]) -> Plan:
-    """The plan in which these layers have these modes, and all others the default mode."""
+def fill(recipe: "Recipe", layers: Mapping[str, Mode], *, final: bool) -> Plan:
+    """The plan in which these layers have these modes, and all others the default mode.
+
+    The target may revise the modes of a `final` plan, which is one that becomes a model.
+    """
     scheme, deciding = recipe.scheme, conditions(recipe.model)
     dtype = scheme.default.activations if scheme.default.is_integer else scheme.target.narrow
     peaks = recipe.clamped(dtype).peaks if recipe.ranges.observed else {}
@@ -38,7 +41,9 @@ def fill(recipe: "Recipe", layers: Mapping[str, Mode]) -> Plan:
         stays = op in deciding or scheme.weights_stay_float
         wanted = FLOAT if stays else layers.get(op.layer, scheme.default)
         plan.modes[op] = recipe.resolve(op, wanted)
-    if scheme.target.for_speed:
+    revised = _revised(recipe, plan, layers) if final else {}
+    plan.modes |= revised
+    if scheme.target.for_speed or FLOAT in revised.values():
         plan.modes |= dict.fromkeys(stranded(plan, recipe.pins), FLOAT)
     if scheme.weights_stay_float:
         on_grid = weights_on_grid(recipe.model, scheme.mode).items()
@@ -52,6 +57,15 @@ def fill(recipe: "Recipe", layers: Mapping[str, Mode]) -> Plan:
     for graph in recipe.model.graphs:
         filler.graph(graph)
     return plan
+
+
+def _revised(recipe: "Recipe", plan: Plan, layers: Mapping[str, Mode]) -> Mapping[Operator, Mode]:
+    scheme = recipe.scheme
+    cheap = {**recipe.widened, **recipe.joined} if scheme.float_as_last_resort else {}
+    spare = {layer for layer, mode in cheap.items() if layers.get(layer) == mode}
+    return scheme.target.revised(
+        plan.model, plan.modes, pinned=layers, spare=spare, allow_float=scheme.allow_float
+    )
 
 
 def touches_float(op: Operator) -> bool:

@@ -67,17 +67,25 @@ class Recipe:
         return {**self.widened, **self.joined, **chosen, **self.pins}
 
     def plan(self, chosen: Layers) -> Plan:
-        return self._plan(self.layers(chosen))
+        return self._plan(self.layers(chosen), final=True)
 
     def uniform_plan(self, mode: Mode) -> Plan:
         """The plan with the layers in one mode, whatever the user set for them."""
         layers = {op.layer: mode for op in self.model.operators}
-        return self._plan({**layers, **self.widened, **self.joined})
+        return self._plan({**layers, **self.widened, **self.joined}, final=False)
 
-    def _plan(self, layers: Layers) -> Plan:
-        plan = fill(self, layers)
+    def _plan(self, layers: Layers, *, final: bool) -> Plan:
+        plan = fill(self, layers, final=final)
         tie(plan, self.propagation)
         return plan
+
+    def without_extras(self) -> "Recipe":
+        """Return the recipe in which neither refinement nor the target makes a layer wide."""
+        default, modes = self.scheme.default, self.plan({}).modes
+        floats = [op for op, mode in modes.items() if op.macs and mode == FLOAT]
+        revised = [op.layer for op in floats if self.resolve(op, default).is_integer]
+        extras = [layer for layer in (*self.widened, *revised) if layer not in self.pins]
+        return replace(self, widened=dict.fromkeys(extras, default)) if extras else self
 
     def build(self, chosen: Layers) -> Model:
         return apply(self.plan(chosen))

@@ -134,7 +134,7 @@ def _weights_mode(config: QuantizeConfig, target: Target) -> Mode:
     if weights_only(DType.int8) not in target.modes:
         raise UserError(
             f"target={target.name} cannot run per-channel weights under float activations. "
-            "Use quantize=QuantizeWithMinMax, target=circle or target=litert."
+            "Use quantize=QuantizeWithMinMax or target=litert."
         )
     if config.weight_bits not in (4, 8):
         raise UserError(f"quantize.weight_bits is {config.weight_bits}. Use 8 or 4.")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 
 from pipeline.errors import UserError
-from pipeline.graph import Graph, Model, Operator
-from pipeline.graph.match import Matcher, matches
+from pipeline.graph import Graph, Model, Operator, Tensor
+from pipeline.graph.match import Matcher, matches, require
 from pipeline.graph.validation import MalformedGraph, checked
 
 Rewrite = Callable[[Model], Model]
@@ -55,3 +55,30 @@ def each_match(pattern: Callable[[Matcher, Operator], Changes]) -> Rewrite:
         return graph.replacing(changes)
 
     return each_graph(change)
+
+
+def until_settled(rewrite: Rewrite) -> Rewrite:
+    """Repeat a rewrite until it changes nothing, as matches that overlap wait for another pass."""
+
+    @wraps(rewrite)
+    def settled(model: Model) -> Model:
+        while (changed := rewrite(model)) is not model:
+            model = changed
+        return model
+
+    return settled
+
+
+def bypassed(match: Matcher, op: Operator, x: Tensor) -> Changes:
+    """Remove an operator whose output equals `x`. An output of the graph has to stay."""
+    made = op.outputs[0]
+    require(made not in match.graph.outputs)
+    return {
+        op: [],
+        **{reader: [reader.rewired({made: x})] for reader in match.graph.consumers[made]},
+    }
+
+
+def released(match: Matcher, op: Operator) -> Changes:
+    """Remove an operator that loses its only reader. If it stays, no other match may change it."""
+    return {op: [] if match.graph.sole_consumer(op.outputs[0]) else [op]}

@@ -28,6 +28,42 @@ def fuse_activations(match: Matcher, op: Operator) -> Changes:
 
 
 @each_match
+def fuse_hard_swishes(match: Matcher, op: Operator) -> Changes:
+    """x * RELU6(x + 3) / 6, with the division before or after the product     =>     HARD_SWISH"""
+    require(op.code == "ADD" and op.outputs[0].is_float)
+    (x, three), chain = with_constant(op), [op]
+    require(three.size == 1 and three.values.item() == 3 and op.outputs[0].shape == x.shape)
+    if op.activation is not Activation.RELU6:
+        require(not op.activation)
+        chain.append(match.sole_reader(op.outputs[0], "RELU6"))
+    for _ in range(2):
+        chain.append(match.sole_reader(chain[-1].outputs[0], "MUL", "DIV"))
+    product, scaling = sorted(chain[-2:], key=lambda other: x not in other.operands)
+    require(
+        product.code == "MUL" and x in product.operands and chain[-1].outputs[0].shape == x.shape
+    )
+    require(not product.activation and not scaling.activation)
+    six = with_constant(scaling)[1]
+    require(six.size == 1 and (scaling.code == "MUL" or six is scaling.operands[1]))
+    require(np.isclose(six.values.item(), 6 if scaling.code == "DIV" else 1 / 6, rtol=1e-6, atol=0))
+    fused = Operator("HARD_SWISH", (x,), chain[-1].outputs, layer=chain[-1].layer)
+    return {**dict.fromkeys(chain[:-1], ()), chain[-1]: [fused]}
+
+
+@each_match
+def divisions_to_products(_: Matcher, op: Operator) -> Changes:
+    """DIV by a constant     =>     MUL by its reciprocal, for which more runtimes have integers"""
+    require(op.code == "DIV" and op.outputs[0].is_float)
+    x, divisor = with_constant(op)
+    sizes = np.abs(divisor.values)
+    # Rounding would lose the small reciprocals of unlike divisors.
+    require(x is op.operands[0] and sizes.size and 1e-30 < sizes.min() == sizes.max() < 1e30)
+    options = Options("MulOptions", {"fusedActivationFunction": int(op.activation)})
+    inputs = x, constant(divisor.name, 1 / divisor.values)
+    return {op: [replace(op, code="MUL", inputs=inputs, options=options, version=1)]}
+
+
+@each_match
 def global_pools_to_means(_: Matcher, op: Operator) -> Changes:
     """AVERAGE_POOL_2D over everything     =>     MEAN, which has a grid of its own"""
     require(op.code == "AVERAGE_POOL_2D" and op.activation is Activation.NONE)

@@ -1,9 +1,11 @@
-"""Mends stored shapes that runtimes never read, because they infer their own."""
+"""Mends stored shapes, which runtimes never read, and removes needless RESHAPEs."""
 
 import math
 from dataclasses import replace
 
 from pipeline.graph import Graph, Operator, Tensor
+from pipeline.graph.match import Matcher, require
+from pipeline.rewrite.base import Changes, bypassed, each_match, released
 
 
 def with_fresh_shapes(graph: Graph) -> Graph:
@@ -32,3 +34,20 @@ def _reshaped(op: Operator, x: Tensor) -> tuple[int, ...] | None:
     rest = x.size // max(abs(math.prod(sizes)), 1)
     shape = tuple(rest if size == -1 else size for size in sizes)
     return shape if math.prod(shape) == x.size and min(shape, default=0) > 0 else None
+
+
+@each_match
+def merge_reshapes(match: Matcher, op: Operator) -> Changes:
+    """RESHAPE -> RESHAPE     =>     one, or none if the shape ends as it began"""
+    require(op.code == "RESHAPE" and all(tensor.is_constant for tensor in op.operands[1:]))
+    x, made, first = op.operands[0], op.outputs[0], match.graph.producer.get(op.operands[0])
+    sizes, dropped = made.shape_signature or made.shape, {}
+    require(sizes.count(-1) <= 1 and made.size == x.size > 0)
+    if first and first.code == "RESHAPE" and all(t.is_constant for t in first.operands[1:]):
+        x, dropped = first.operands[0], dict(released(match, first))
+    require(x.grid == made.grid and x.is_dynamic == made.is_dynamic)
+    if (x.shape_signature or x.shape) == sizes and made not in match.graph.outputs:
+        return {**dropped, **bypassed(match, op, x)}
+    # In Circle, a 0 in the shape stands for a size of the input.
+    require(dropped and op.input(1) and op.operands[1].values.all())
+    return {**dropped, op: [op.with_inputs({0: x})]}

@@ -24,7 +24,8 @@ from pipeline.run.ledger import Ledger
 from pipeline.run.record import FORMAT_VERSION, write_record
 from pipeline.util.files import sha256, write_text
 
-_DEPLOYABLE = (*MODELS, "model_data.c", "model_data.h", "huffman.circle")
+_C_SOURCES = "model_data.c", "model_data.h", "model_ops.h", "model_test.h"
+_DEPLOYABLE = (*MODELS, "firmware.tflite", "model_vela.tflite", *_C_SOURCES, "huffman.circle")
 log = logging.getLogger("circle-quant")
 
 

@@ -5,6 +5,8 @@ from typing import Self
 
 from pipeline.graph import DType, Format, Granularity, Mode, Model
 from pipeline.graph.mode import weights_only
+from pipeline.rewrite.base import Rewrite
+from pipeline.rewrite.spelling import lookups_to_gathers
 from pipeline.targets.blocks import GGML_KERNELS, GGML_LEVELS, bare_ggml_products
 from pipeline.targets.kernel import Kernel, Tie, merged, rows
 from pipeline.targets.target import Target
@@ -19,7 +21,7 @@ ONE_KERNELS = {
     **rows("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV", Kernel(), *MODES, W4A16),
     **rows(
         """ABS ADD ADD_N ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND
-        BROADCAST_TO CAST COS CUMSUM DEPTH_TO_SPACE DIV ELU EMBEDDING_LOOKUP EQUAL EXP EXPAND_DIMS
+        BROADCAST_TO CAST COS CUMSUM DEPTH_TO_SPACE DIV ELU EQUAL EXP EXPAND_DIMS
         FILL GATHER_ND GELU GREATER GREATER_EQUAL HARD_SWISH L2_NORMALIZATION L2_POOL_2D LEAKY_RELU
         LESS LESS_EQUAL LOCAL_RESPONSE_NORMALIZATION LOG LOG_SOFTMAX MATRIX_DIAG MATRIX_SET_DIAG
         MAX_POOL_2D MAXIMUM MEAN MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL PAD POW RANK REDUCE_MAX
@@ -38,7 +40,7 @@ ONE_KERNELS = {
     **rows("CEIL FLOOR FLOOR_DIV FLOOR_MOD", Kernel(whole=True), *MODES),
     **rows("CONCATENATION ONE_HOT PACK PADV2", Kernel(tie=Tie.BACKWARD), *MODES),
     **rows("RESHAPE TRANSPOSE", Kernel(tie=Tie.BOTH), *MODES),
-    **rows("GATHER", Kernel(tie=Tie.FORWARD), *MODES),
+    **rows("EMBEDDING_LOOKUP GATHER", Kernel(tie=Tie.FORWARD), *MODES),
     **rows("SPLIT SPLIT_V STRIDED_SLICE UNPACK", Kernel(tie=Tie.FORWARD, strict=True), *MODES),
 }
 
@@ -47,7 +49,7 @@ ONE_KERNELS = {
 KERNELS = {
     **ONE_KERNELS,
     **rows(
-        """BATCH_TO_SPACE_ND BROADCAST_TO DEPTH_TO_SPACE EMBEDDING_LOOKUP EXPAND_DIMS GATHER_ND
+        """BATCH_TO_SPACE_ND BROADCAST_TO DEPTH_TO_SPACE EXPAND_DIMS GATHER_ND
         MAX_POOL_2D MIRROR_PAD PAD RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SLICE SPACE_TO_BATCH_ND
         SPACE_TO_DEPTH SQUEEZE TILE""",
         Kernel(tie=Tie.BOTH),
@@ -69,7 +71,7 @@ class Circle(Target):
 
     name = "circle"
     format = Format.circle
-    runtimes = "NPU back ends of Samsung ONE (not onert or circle-interpreter: see target=onert)"
+    runtimes = "NPU back ends of Samsung ONE (not onert or circle-interpreter)"
     kernels = merged(KERNELS, _WEIGHTS_ONLY, GGML_KERNELS)
     levels = {8: UINT8, "w4a16": W4A16, 16: INT16, **GGML_LEVELS}
     granularities = {
@@ -77,7 +79,8 @@ class Circle(Target):
         DType.int16: (Granularity.channel,),
     }
     io_types = DType.float32, DType.uint8, DType.int16
-    export_rewrites = (bare_ggml_products,)
+    # ONE cannot import EMBEDDING_LOOKUP.
+    export_rewrites: tuple[Rewrite, ...] = lookups_to_gathers, bare_ggml_products
 
     def configured(self, *, one_compatible: bool, tied_max_pool: bool) -> Self:
         target = self.with_kernels(ONE_KERNELS) if one_compatible else self

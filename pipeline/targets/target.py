@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Self
@@ -31,7 +31,7 @@ class Target(Stage):
     name: str
     format: Format
     runtimes: str
-    """Says, for the summary, where a result runs."""
+    """Says where its results run."""
     kernels: KernelTable
     levels: Mapping[Level, Mode]
     """The modes that a solver may choose from, by name. Level 8 is the default."""
@@ -76,7 +76,28 @@ class Target(Stage):
 
     def check_requantized(self, model: Model) -> None:
         """Raise a `UserError` if the target cannot run a model that Requantize made unsigned."""
-        verify(model.operators, self, "Use target=circle.")
+        verify(
+            model.operators, self, "Quantize the float original, or use target=circle for an NPU."
+        )
+
+    def runs_on(self, result: Model) -> str:
+        """Says, for the summary, where this result runs."""
+        return self.runtimes
+
+    def revised(
+        self,
+        model: Model,
+        modes: Mapping[Operator, Mode],
+        *,
+        pinned: Container[str],
+        spare: Container[str],
+        allow_float: bool,
+    ) -> Mapping[Operator, Mode]:
+        """The modes to change, given those of all the operators of a result.
+
+        The `pinned` layers were given their mode. The `spare` ones are wide as that is cheap.
+        """
+        return {}
 
     def faults(self, op: Operator) -> Iterator[str]:
         """What is wrong with a quantized operator beyond what its kernel's row can say."""

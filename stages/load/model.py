@@ -8,6 +8,7 @@ from pipeline.formats.flatbuffer.reader import read_model
 from pipeline.rewrite.normalize import normalize
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
+from stages.load.shapes import with_fixed_sizes
 
 
 @dataclass
@@ -15,7 +16,8 @@ class LoadModel(StageConfig, Stage):
     """This stage reads the file as `source`, and makes its plain float form, `model`."""
 
     makes = ("source", "model")
-    borrows = unkeyed = ("model.path",)
+    borrows = ("model.path", "model.input_shapes", "model.batch_size")
+    unkeyed = ("model.path",)
 
     def run(self, run: Run) -> Artifacts:
         path = Path(self.borrowed["model.path"]).expanduser()
@@ -23,4 +25,5 @@ class LoadModel(StageConfig, Stage):
             run.reads("model.path", path)
         source = read_model(path, scratch=run.directory)
         run.record["source"] = {"path": str(path), "bytes": path.stat().st_size}
-        return {"source": source, "model": normalize(source)}
+        sizes = self.borrowed["model.input_shapes"], self.borrowed["model.batch_size"]
+        return {"source": source, "model": with_fixed_sizes(normalize(source), *sizes)}

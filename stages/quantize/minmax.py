@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline.config import Algorithm
+from pipeline.config.stages import Propagation
 from pipeline.edits.edit import Edit
 from pipeline.edits.task_inputs import task_edits
 from pipeline.graph import DType, Model
@@ -12,6 +13,7 @@ from pipeline.plan.scheme import Scheme, allowed_levels
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts
 from pipeline.targets import Target
+from pipeline.targets.portable import portable
 from stages.quantize.chain import Chain
 from stages.quantize.idle_keys import idle_keys
 
@@ -20,7 +22,7 @@ from stages.quantize.idle_keys import idle_keys
 class QuantizeWithMinMax(Chain):
     """This stage makes the recipe that refinement and the solver then work on."""
 
-    borrows = ("solver.levels", "solver.searches", "calibrate", "refine")
+    borrows = ("solver.levels", "solver.searches", "propagate.mode", "calibrate", "refine")
     unkeyed = (*Chain.unkeyed, "solver.searches", "calibrate", "refine")
     checks = ("model", "target")
     needs = ("model", "target", "ranges")
@@ -29,6 +31,12 @@ class QuantizeWithMinMax(Chain):
     def check(self, model: Model, target: Target) -> None:
         self.check_algorithms(model, target)
         self.all_edits(model, self.scheme(model, target))
+
+    def scheme(self, model: Model, target: Target) -> Scheme:
+        tied = self.borrowed["propagate.mode"] == Propagation.full.name
+        return super().scheme(
+            model, portable(target) if self.portable and self.guards and tied else target
+        )
 
     def all_edits(self, model: Model, scheme: Scheme) -> tuple[Edit, ...]:
         for_tasks = self.follow_metadata and Algorithm.ConvertToFakeQuantizedModel not in self.then

@@ -8,6 +8,7 @@ from pipeline.rewrite.base import rewritten
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
+from pipeline.targets.portable import portable
 from stages.rewrite.cleanup import CLEANUP
 
 
@@ -17,12 +18,13 @@ class Rewrites(StageConfig, Stage):
 
     needs = ("model", "target")
     makes = ("model",)
-    borrows = ("quantize.algorithm", "quantize.guards", "quantize.allow_float")
+    borrows = ("quantize.algorithm", "quantize.guards", "quantize.allow_float", "quantize.portable")
 
     def run(self, run: Run, model: Model, target: Target) -> Artifacts:
-        algorithm, guards, allow_float = self.borrowed.values()
+        algorithm, guards, allow_float, for_onert = self.borrowed.values()
         if algorithm != Algorithm.QuantizeWithMinMax.name:  # The others take a file as it stands.
             return {"model": model}
+        target = portable(target) if for_onert and guards else target
         # Without the guards, the result is to be ONE's, which quantizes the graph as it is.
         cleanup, for_speed = CLEANUP * guards, target.speed_rewrites * (guards and allow_float)
         return {"model": rewritten(model, *cleanup, *target.rewrites, *for_speed)}

@@ -7,6 +7,10 @@ import numpy as np
 from pipeline.graph import DType, Grid, Model, Operator, Tensor, constant
 from pipeline.graph.match import Matcher, require
 from pipeline.rewrite.base import Changes, each_match
+from pipeline.rewrite.bias import add_biases
+from pipeline.rewrite.spelling import lookups_to_gathers, spell_out_hard_swishes
+from pipeline.targets.blocks import bare_ggml_products
+from pipeline.targets.onert.support import refusal
 
 # Moving a divisor from here up to an even number changes an operator's gain by 1% at most.
 _LEAST_DIVISOR = 100
@@ -44,3 +48,18 @@ def rounding_once(op: Operator) -> Operator:
 
     bias = rescaled(op.bias, scale * np.float32(incoming))
     return op.with_weights(rescaled(op.weights, scale), bias)
+
+
+def without_hard_swishes(model: Model) -> Model:
+    """Spell out each HARD_SWISH, which onert lacks, unless it refuses the model anyway."""
+    return model if refusal(model) else spell_out_hard_swishes(model)
+
+
+LAST_TOUCHES = (
+    lookups_to_gathers,
+    bare_ggml_products,
+    without_hard_swishes,
+    add_biases,
+    add_shapes,
+    name_tensors,
+)

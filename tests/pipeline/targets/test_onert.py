@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 from pipeline.compose.loader import DEMO, compose_config
+from pipeline.engine.remote import RemoteSession
 from pipeline.engine.session import Session
 from pipeline.errors import UserError
 from pipeline.formats.flatbuffer.reader import read_model
 from pipeline.graph import DType, Format, Model, Tensor
 from pipeline.run.runner import execute
-from pipeline.targets.onert import FLOAT_ONLY, KERNELS
-from tests.support.nets import Net, classifier, save
+from pipeline.targets.onert import Onert
+from pipeline.targets.onert.support import FLOAT_ONLY, KERNELS
+from tests.support.nets import Net, classifier, codes, save
 from tests.support.onert_cases import CASES
 from tests.support.shared import corpus, needs_shared, tool
 
@@ -61,7 +63,8 @@ def test_every_row_has_a_case():
 def test_onert_computes_what_is_simulated(name, tmp_path):
     net, path = quantized(name, tmp_path)
     model, code = read_model(path), name.split()[0]
-    op = [op for op in model.operators if op.code == code][-1]
+    written = {"EMBEDDING_LOOKUP": "GATHER", "HARD_SWISH": "MUL"}.get(code, code)
+    op = [op for op in model.operators if op.code == written][-1]
     assert any(t.is_quantized for t in (*op.operands, *op.outputs)) == (code in KERNELS)
     step = max((t.grid.scale[0] for t in model.activations if t.grid), default=1e-4)
     step = op.outputs[0].grid.scale[0] if op.outputs[0].grid else step
@@ -139,3 +142,29 @@ def test_float_results_run(run, tmp_path, override):
     outcome = run(*classifier(tmp_path), "target=onert", "experiment=fast", override)
     [(real, simulated)] = both(outcome.path, zip(Net().normal(5, 1, 8, 8, 3)))
     np.testing.assert_allclose(real, simulated, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_a_result_is_scored_and_timed_on_onert(run, tmp_path, dtype, monkeypatch):
+    files = classifier(tmp_path)
+    types = f"quantize.input_type={dtype}", f"quantize.output_type={dtype}"
+    calls, remote_run = [], RemoteSession.run
+    monkeypatch.setattr(RemoteSession, "run", lambda *x: calls.append(x) or remote_run(*x))
+    real = run(*files, "target=onert", "experiment=fast", *types)
+    assert len(calls) == real.result["error"]["samples"]
+    assert real.result["latency"]["ms"] > 0
+    assert real.sqnr > 20
+    monkeypatch.setattr(Onert.runtime, "is_simulated", True)
+    simulated = run(*files, "target=onert", "experiment=fast", "cache.enabled=false", *types)
+    assert "latency" not in simulated.result
+    assert simulated.sqnr == pytest.approx(real.sqnr, abs=2)
+
+
+def test_the_pool_stays_and_no_advice_leads_to_a_misread_file(run, tmp_path):
+    net = Net()
+    x = net.pool(net.conv(net.input(1, 8, 8, 3), 8, 3, act=1), "AVERAGE_POOL_2D", 8)
+    files = net.save(tmp_path, net.dense(net.reshape(x, [1, 8]), 4))
+    assert "AVERAGE_POOL_2D" in codes(run(*files, "target=onert", "solver=none").model)
+    with pytest.raises(UserError) as refused:
+        run(*files, "target=onert", "quantize=QuantizeWeights")
+    assert "target=circle" not in str(refused.value)

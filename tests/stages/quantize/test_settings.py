@@ -53,6 +53,7 @@ KEYS = {
     "quantize.weight_bits": (4, PLAIN),
     "quantize.hybrid": (True, PLAIN),
     "quantize.allow_float": (False, f"{PLAIN} solver.levels=[weights8]"),
+    "quantize.portable": (False, "target=circle"),
     "quantize.guards": (False, PLAIN),
     "propagate.mode": ("none", "experiment=one quantize.TF_style_maxpool=true"),
     "refine.equalize": (False, REFINE),
