@@ -42,7 +42,10 @@ def with_channels(graph: Graph) -> list[Tensor]:
 
 
 def measure_channels(model: Model, samples: Samples, tensors: Iterable[Tensor]) -> Array:
-    """Measure [extremes or usual reach, low or high, channel] for the tensors side by side."""
+    """Measure [figure, low or high, channel] for the tensors side by side.
+
+    The figures are the extreme, the usual reach, and the factor by which they may be too low.
+    """
     graph, b = model.main, Builder()
     ends: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in tensors}
     for op in graph.operators:
@@ -53,16 +56,25 @@ def measure_channels(model: Model, samples: Samples, tensors: Iterable[Tensor]) 
                 ends[tensor] = [b.reduce(c, tensor, axes) for c in ("REDUCE_MIN", "REDUCE_MAX")]
     outputs = tuple(b.concatenate(side, 0) for side in zip(*ends.values(), strict=True))
     session = Session.simulating(model, Graph(graph.inputs, outputs, tuple(b.operators)))
-    extremes, powers = np.zeros((2, 2, outputs[0].size))
+    extremes, powers, awake = np.zeros((3, 2, outputs[0].size))
     for low, high in track(each(session.run, samples), "measure channels", len(samples)):
         sides = np.maximum([-low, high], 0, dtype=np.float64)
         np.maximum(extremes, sides, out=extremes)
         powers += np.square(np.square(sides))
-    return np.array([extremes * [[-1], [1]], (powers / len(samples)) ** 0.25])
+        awake += sides.any(0)
+    doubt = 1 + TUNING.rare_channel_doubt * (1 - awake / len(samples)) / np.maximum(awake, 1) ** 2
+    return np.array([extremes * [[-1], [1]], (powers / len(samples)) ** 0.25, doubt])
 
 
 def by_tensor(tensors: list[Tensor], joined: Array) -> Channels:
     starts = np.cumsum([tensor.shape[-1] for tensor in tensors])[:-1]
     pieces = zip(tensors, np.split(joined, starts, axis=2), strict=True)
-    finite = {tensor: ends for tensor, ends in pieces if np.abs(ends).max() < 1e30}
+    finite = {tensor: _lifted(*ends) for tensor, ends in pieces if np.abs(ends).max() < 1e30}
     return Channels(*({tensor: ends[i] for tensor, ends in finite.items()} for i in (0, 1)))
+
+
+def _lifted(extremes: Array, usual: Array, doubt: Array) -> tuple[Array, Array]:
+    """Raise the channels that few samples woke towards the median, as others may go far higher."""
+    reach = np.abs(extremes).sum(0)
+    lift = np.clip(np.median(reach) / (reach + 1e-300), 1, doubt)
+    return extremes * lift, usual * lift

@@ -23,7 +23,7 @@ from pipeline.run.context import Run
 from stages.refine.channels import Channels, by_tensor, measure_channels, with_channels
 from stages.refine.gates import affordable_gates, wanting_gates, with_gates
 from stages.refine.importance import gains, squares
-from stages.refine.scale_groups import FIXED, ScaleGroups
+from stages.refine.scale_groups import FIXED, SMOOTHING, ScaleGroups
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,16 @@ class _Noise:
     power: int = 1
 
 
-def with_even_channels(run: Run, samples: Samples, recipe: Recipe, *, gates: bool) -> Recipe:
+def channels_of(run: Run, samples: Samples, recipe: Recipe, label: str) -> Channels:
     tensors = with_channels(recipe.model.main)
-    if not tensors:
-        return recipe
     measure = partial(measure_channels, recipe.model, samples, tensors)
-    channels = by_tensor(tensors, run.memo(lambda: {"ends": measure()}, "channels")["ends"])
+    return by_tensor(tensors, run.memo(lambda: {"ends": measure()}, label)["ends"])
+
+
+def with_even_channels(run: Run, samples: Samples, recipe: Recipe, *, gates: bool) -> Recipe:
+    if not with_channels(recipe.model.main):
+        return recipe
+    channels = channels_of(run, samples, recipe, "channels")
     if wanting := wanting_gates(recipe, channels) if gates else []:
         choose = partial(affordable_gates, recipe, wanting, samples)
         chosen = run.memo(lambda: {"chosen": choose()}, "gates")["chosen"]
@@ -138,7 +142,9 @@ def _absorbed(op: Operator, scales: dict[Tensor, Array]) -> Operator:
     result = scales.get(op.outputs[0])
     if op.layout:
         return rescaled(op, scales.get(op.data_input), result)
+    index = int(op.operands[1].is_constant)
+    if op.operands[index].name == SMOOTHING:
+        result = (1 if result is None else result) / scales.get(op.operands[0], np.ones(1))
     if result is None:
         return op
-    index = int(op.operands[1].is_constant)
     return op.with_inputs({index: holding(op.operands[index], op.operands[index].values * result)})

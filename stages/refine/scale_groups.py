@@ -14,6 +14,8 @@ from pipeline.graph import Array, Model, Operator, Tensor, Trait
 from pipeline.graph.operator import Activation
 
 FIXED = 0
+SMOOTHING = "smoothing_factors"
+"""The name of a wide MUL's constant, which can take up any factors on both its sides."""
 _LINEAR = (Activation.NONE, Activation.RELU)
 
 
@@ -129,6 +131,9 @@ class ScaleGroups:
             return None
         if len(flowing) == 1:
             other = next(tensor for tensor in op.operands if tensor.is_constant)
+            if other.name == SMOOTHING:
+                self.absorbing.append(op)
+                return self.fresh(channels)
             if op.code == "MUL" and (other.shape[-1:] != (channels,) or self.of(whole[0]).any()):
                 return self.of(whole[0])
             is_mask = not np.abs(other.values).max(initial=0) < MASK_FACTOR

@@ -7,6 +7,7 @@ from functools import partial
 from threadpoolctl import threadpool_limits
 
 from pipeline.analysis.liveness import divisible
+from pipeline.analysis.weights import is_gate
 from pipeline.config import RangeRule, RefineConfig
 from pipeline.config.tuning import TUNING
 from pipeline.errors import UserError, some
@@ -23,6 +24,7 @@ from pipeline.stage import Artifacts, Stage
 from stages.refine.acceptance import Acceptance, Noise
 from stages.refine.equalize import with_even_channels
 from stages.refine.range_rules import with_logit_ranges, with_ranges
+from stages.refine.streams import with_wide_streams
 from stages.refine.widening import with_wide_outputs, with_wide_variances
 
 
@@ -52,7 +54,7 @@ class Refine(RefineConfig, Stage):
             acceptance = Acceptance(run, recipe, data.scoring)
             refined = recipe
             if recipe.scheme.default.is_integer:
-                refined = self._operators(acceptance, refined)
+                refined = self._operators(acceptance, refined, data.calibration)
                 refined = self._activations(acceptance, refined, data.calibration)
             refined = self._weights(acceptance, refined, data.calibration)
             refined = acceptance.step("all", Noise.both, recipe, refined)
@@ -72,10 +74,13 @@ class Refine(RefineConfig, Stage):
         """The noise by which steps are scored. Compensated rounding removes most weight noise."""
         return Noise.activations if self.rounding else Noise.both
 
-    def _operators(self, acceptance: Acceptance, recipe: Recipe) -> Recipe:
+    def _operators(self, acceptance: Acceptance, recipe: Recipe, samples: Samples) -> Recipe:
         if self.wide_tensors:
             step = partial(acceptance.step, costly=True)
             recipe = step("wide_variances", Noise.activations, recipe, with_wide_variances(recipe))
+            if self.equalize and len(samples) >= TUNING.min_range_samples:
+                streams = with_wide_streams(acceptance.run, samples, recipe)
+                recipe = step("wide_streams", Noise.activations, recipe, streams)
             recipe = step("wide_outputs", Noise.outputs, recipe, with_wide_outputs(recipe))
         return acceptance.step("fuse", self._noise, recipe, _fused(recipe)) if self.fuse else recipe
 
@@ -154,7 +159,7 @@ def _needs_its_pins(run: Run, recipe: Recipe) -> bool:
 
 def _report(run: Run, acceptance: Acceptance, before: Recipe, after: Recipe) -> None:
     known = set(before.model.activations)
-    added = sum(tensor not in known for tensor in after.model.activations)
+    added = sum(is_gate(op) and op.outputs[0] not in known for op in after.model.operators)
     wide = list(dict.fromkeys(x.layer for x in after.model.operators if x.layer in after.widened))
     run.record["refine"] = {
         "steps": acceptance.steps,
@@ -168,6 +173,6 @@ def _report(run: Run, acceptance: Acceptance, before: Recipe, after: Recipe) -> 
         )
     if kinds := dict.fromkeys(op.code for op in after.model.operators if op.layer in wide):
         run.note(
-            f"Refinement runs {len(wide)} small operator(s) wider than 8 bits ({some(kinds)}); "
+            f"Refinement runs {len(wide)} light operator(s) wider than 8 bits ({some(kinds)}); "
             "solver.levels=[8] forbids that."
         )

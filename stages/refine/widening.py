@@ -14,9 +14,9 @@ from pipeline.graph import FLOAT, DType, Graph, Operator, Tensor
 from pipeline.graph.match import Matcher, Mismatch, matches, require
 from pipeline.plan.ranges import HEADROOM
 from pipeline.plan.recipe import Recipe
+from stages.refine.norms import is_square
 
 _TAILS = ("SOFTMAX", "LOGISTIC", "CONCATENATION")
-_SQUARES = ("SQUARE", "SQUARED_DIFFERENCE")
 _AFTER_SQUARES = ("MEAN", "SUM", "ADD", "RSQRT", "SQRT")
 
 
@@ -45,7 +45,7 @@ def with_wide_outputs(recipe: Recipe) -> Recipe:
 
 def _variance(match: Matcher, square: Operator) -> list[Operator]:
     """Match a square, and then the operators that reduce it and take the root."""
-    require(square.code in _SQUARES or (square.code == "MUL" and len(set(square.operands)) == 1))
+    require(is_square(square))
     chain = [square]
     with suppress(Mismatch):
         while reader := match.sole_reader(chain[-1].outputs[0], *_AFTER_SQUARES):
@@ -61,19 +61,24 @@ def with_wide_variances(recipe: Recipe) -> Recipe:
     wide = _widened(recipe, [op for chain in chains for op in chain], floats=floats)
     if wide is recipe or not recipe.scheme.float_as_last_resort:
         return wide
-    lost = (op for chain in chains if _beyond_16_bits(recipe, *chain[:2]) for op in chain[:2])
+    lost = (
+        op
+        for chain in chains
+        if square_step(recipe, *chain[:2]) > TUNING.float_square_step
+        for op in chain[:2]
+    )
     return replace(wide, widened={**wide.widened, **{op.layer: FLOAT for op in lost}})
 
 
-def _beyond_16_bits(recipe: Recipe, square: Operator, reduction: Operator) -> bool:
-    """Whether one huge square, as some language models have, leaves the others under a step."""
+def square_step(recipe: Recipe, square: Operator, reduction: Operator) -> float:
+    """A 16-bit step of the squares over a small variance. One huge square makes it large."""
     squares, sums = (
         recipe.ranges.observed.get(op.outputs[0], (0, 0)) for op in (square, reduction)
     )
     terms = square.outputs[0].size / reduction.outputs[0].size if reduction.code == "SUM" else 1
     # A row of zeros, such as padding, says nothing of the small variances that matter.
     small = max(sums[0], sums[1] / TUNING.variance_span) / terms
-    return HEADROOM * squares[1] / DType.int16.limits[1] > TUNING.float_square_step * small
+    return HEADROOM * squares[1] / DType.int16.limits[1] / (small + 1e-300)
 
 
 def _widened(recipe: Recipe, operators: list[Operator], *, floats: bool) -> Recipe:
