@@ -1,37 +1,108 @@
-"""Suggests the settings to try after a run has missed its goal or its floor."""
+"""Finds the settings that would let a run reach the goal or the floor that it missed.
 
-from pipeline.graph import FLOAT
+Each suggestion has been tried: its model was built from the run's recipe, and scored.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from pipeline.errors import UserError
+from pipeline.graph import FLOAT, DType, Mode, Model
+from pipeline.plan.fill import touches_float
+from pipeline.plan.recipe import Layers, Recipe
+from pipeline.plan.scheme import Scheme
 from pipeline.plan.solution import Solution
 from pipeline.util.text import printable
+
+Verdict = Callable[[Model], str | None]
+"""Scores a candidate. It words the figure that the candidate reaches, or gives None if it fails."""
+
+_Change = Callable[[Scheme], Scheme]
 
 
 def try_next(*steps: str) -> list[str]:
     return ["Try next:", *(f"  {printable(step, keep='')}" for step in steps)]
 
 
-def remedies(solution: Solution) -> list[str]:
-    """List the settings that held a run back, the most likely first."""
+def tried(verdict: Verdict, recipe: Recipe, layers: Layers) -> str | None:
+    """The verdict on one choice. One that cannot be built, or run, fails."""
+    with suppress(UserError):
+        return verdict(recipe.build(layers))
+    return None
+
+
+def remedies(solution: Solution, verdict: Verdict, goal: str = "") -> list[str]:
+    """List the fewest keys with which a model passes, as one line, if there are any.
+
+    `goal` holds the keys that make the search aim for what `verdict` asks, if the run's do not.
+    """
     recipe = solution.recipe
     if recipe is None or not recipe.ranges.observed:
-        return ["quantize=QuantizeWithMinMax solver=sensitivity, with calibration samples"]
-    scheme, offered = recipe.scheme, recipe.scheme.target.levels
-    steps = [
-        f"a {'smaller' if 'min' in key else 'larger'} solver.{key}"
-        for key in solution.budget.limits
-    ]
-    if any(mode != FLOAT for mode in scheme.pins.values()):
-        steps.append("fewer layers in quantize.layer_params or quantize.quant_config")
-    for key, types in (("input", scheme.input_types), ("output", scheme.output_types)):
-        if any(dtype.bits == 8 for dtype in types):
-            steps.append(f"quantize.{key}_type=float32, as no layer can undo an 8-bit {key}")
+        return []
+    changes = dict(_changes(recipe.scheme))
+    # With these keys, a search may widen any layer.
+    solver = ["solver=sensitivity"] * (not solution.by_sensitivity)
+    search = " ".join(
+        [*solver, *(f"solver.{key}=null" for key in solution.budget.limits), goal]
+    ).strip()
+
+    def reached(keys: list[str]) -> str | None:
+        scheme = recipe.scheme
+        for key in filter(changes.__contains__, keys):
+            scheme = changes[key](scheme)
+        changed = replace(recipe, scheme=scheme)
+        return tried(verdict, changed, _widest(changed) if search in keys else solution.layers)
+
+    needed = [*changes, search]
+    if not (figure := reached(needed)):
+        return []
+    for key in filter(None, list(needed)):
+        if (others := [other for other in needed if other != key]) and (found := reached(others)):
+            needed, figure = others, found
+    up_to = "up to " * (search in needed)
+    return [f"{line}  # reaches {up_to}{figure}"] if (line := " ".join(needed).strip()) else []
+
+
+def _changes(scheme: Scheme) -> Iterator[tuple[str, _Change]]:
+    """The keys that hold a run back and that its target can do without, the least welcome first."""
+    target = scheme.target
+    if 32 in target.levels and target.runs_float and not scheme.allow_float:
+        yield "quantize.allow_float=true", lambda s: replace(s, allow_float=True)
     if scheme.one_compatible:
-        steps.append("quantize.guards=true, so that masks and far-off constants set no scale")
-    if max(offered[x].bits for x in scheme.levels) < max(x.bits for x in offered.values()):
-        steps.append("solver.levels=null, to allow wider layers")
-    if 32 in offered and not scheme.allow_float:
-        steps.append("quantize.allow_float=true, to allow float layers")
-    if not solution.by_sensitivity:
-        steps.append("solver=sensitivity, which widens the layers that lose most")
-    if not recipe.refined:
-        steps.append("refine=full, which evens out channels and improves rounding")
-    return steps
+        yield "quantize.guards=true", lambda s: replace(s, one_compatible=False)
+    if any(mode != FLOAT for mode in scheme.pins.values()):
+        yield "quantize.layer_params=[] quantize.quant_config=null", lambda s: replace(s, pins={})
+    if scheme.allow_float or DType.int16 in target.io_types:
+        wide = DType.float32 if scheme.allow_float else DType.int16
+
+        def widened(types: tuple[DType, ...]) -> tuple[DType, ...]:
+            return tuple(wide if dtype in (DType.int8, DType.uint8) else dtype for dtype in types)
+
+        if widened(scheme.input_types) != scheme.input_types:
+            yield (
+                f"quantize.input_type={wide}",
+                lambda s: replace(s, input_types=widened(s.input_types)),
+            )
+        if widened(scheme.output_types) != scheme.output_types:
+            yield (
+                f"quantize.output_type={wide}",
+                lambda s: replace(s, output_types=widened(s.output_types)),
+            )
+    levels = {level: target.levels_like(scheme.default)[level] for level in target.default_levels}
+    if levels.keys() - scheme.levels.keys():
+        yield (
+            "solver.levels=null",
+            lambda s: replace(s, levels=levels, float_as_last_resort=s.allow_float),
+        )
+
+
+def _widest(recipe: Recipe) -> Mapping[str, Mode]:
+    """The choice with the most bits that a search could make."""
+    scheme = recipe.scheme
+    modes = [mode for mode in scheme.levels.values() if mode.is_integer or scheme.allow_float]
+    modes += [FLOAT] * (scheme.float_as_last_resort and not scheme.one_compatible)
+    mode = max(modes, key=lambda mode: mode.bits, default=scheme.default)
+    operators = list(filter(touches_float, recipe.model.operators))
+    stuck = {op.layer for op in operators if mode != FLOAT and recipe.resolve(op, mode) == FLOAT}
+    return {op.layer: mode for op in operators if op.layer not in stuck}

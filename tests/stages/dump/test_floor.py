@@ -38,16 +38,18 @@ def test_the_floor_names_the_tensor_the_cause_and_a_setting_that_works(run, tmp_
     message = refusal(run, *overrides)
     assert not list(tmp_path.glob("run*/model.*"))
     assert re.search(r"blame:\n  'reader'.*in its input 'spread', channel 2 reaches", message)
-    assert "healthy" not in message and "solver=sensitivity" in message and "refine=full" in message
-    *_, pin, lower = message.splitlines()
-    assert run(*overrides, *shlex.split(pin)).sqnr > 15
-    assert run(*overrides, lower.split()[0]).sqnr < 10
+    assert "healthy" not in message and "solver=sensitivity" in message
+    search, pin, lower = (shlex.split(line, comments=True) for line in message.splitlines()[-3:])
+    assert run(*overrides, *search).sqnr > 10
+    assert run(*overrides, *pin).sqnr > 15
+    assert run(*overrides, *lower).sqnr < 10
 
 
 @pytest.mark.parametrize("name", ['a"b', "it's", "${oc.env:HOME}", "\\${a} $(b)\\"])
 def test_the_setting_works_for_any_name(run, tmp_path, name):
     overrides = *dwarfed(tmp_path, name), FAST
-    assert run(*overrides, *shlex.split(refusal(run, *overrides).splitlines()[-2])).sqnr > 15
+    pin = shlex.split(refusal(run, *overrides).splitlines()[-2], comments=True)
+    assert run(*overrides, *pin).sqnr > 15
 
 
 def test_the_advice_has_no_control_characters(run, tmp_path):
@@ -64,6 +66,19 @@ def test_each_part_of_a_joined_output_counts(run, tmp_path, other_reader):
     message = refusal(run, *paths, FAST, "quantize.output_type=int8")
     assert "[1: scores]" in message and "quantize.output_type=float32" in message
     assert re.search(r"'boxes' reaches .* and 'scores' only", message)
+
+
+@pytest.mark.parametrize("solver", ["solver=none", "solver=sensitivity"])
+def test_integer_hardware_is_advised_only_what_it_runs_and_what_helps(run, tmp_path, solver):
+    n = Net()
+    x = n.input(4, 8)
+    boxes, scores = n.dense(x, 4, weights=n.normal(4, 8, std=60)), n.dense(x, 4)
+    overrides = *n.save(tmp_path, n.concatenate([boxes, scores], 1)), "experiment=npu", solver
+    advice = refusal(run, *overrides).partition("Try next:\n")[2]
+    assert "quantize.output_type=int16" in advice
+    assert "float" not in advice and "input_type" not in advice
+    for line in advice.splitlines():
+        assert "float_operators" not in run(*overrides, *shlex.split(line, comments=True)).result
 
 
 def test_a_mask_is_not_blamed(run, tmp_path):
