@@ -63,8 +63,9 @@ def _revised(recipe: "Recipe", plan: Plan, layers: Mapping[str, Mode]) -> Mappin
     scheme = recipe.scheme
     cheap = {**recipe.widened, **recipe.joined} if scheme.float_as_last_resort else {}
     spare = {layer for layer, mode in cheap.items() if layers.get(layer) == mode}
+    floats = scheme.allow_float and not scheme.edited
     return scheme.target.revised(
-        plan.model, plan.modes, pinned=layers, spare=spare, allow_float=scheme.allow_float
+        plan.model, plan.modes, pinned=layers, spare=spare, allow_float=floats
     )
 
 

@@ -36,6 +36,8 @@ class Scheme:
     """Whether the result is float, with only its weights moved onto their grids."""
     gates: bool = True
     """Whether refinement adds gates where `refine.gates` is unset."""
+    edited: bool = False
+    """Whether an algorithm goes on to change the integers, which must then all be there."""
 
     @property
     def wide(self) -> Mode | None:
@@ -93,6 +95,7 @@ class Scheme:
             mixed,
             on_grid,
             file.gates,
+            bool(edited),
         )
 
 

@@ -37,7 +37,7 @@ def reordered(op: Operator, order: Order) -> Operator | None:
     if not flowing or any(len(tensor.shape) != len(order) for tensor in flowing):
         return None
     if op.has(Trait.REDUCES) and op.operands[1].is_constant:
-        axes = op.operands[1].values % len(order)
+        axes = op.operands[1].values.reshape(-1) % len(order)
         left = [axis for axis in order if axis not in axes]
         fits = op.option("keepDims") or (left == sorted(left) and axes.size)
         return _with_values(op, {1: np.array(inverse(order))[axes]}) if fits else None

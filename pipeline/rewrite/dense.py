@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.graph import DType, Operator, Options, Tensor, constant
+from pipeline.graph import DType, Model, Operator, Options, Tensor, constant
 from pipeline.graph.builder import Builder
 from pipeline.graph.match import Matcher, require
 from pipeline.graph.ops import VALID
 from pipeline.rewrite.base import Changes, each_match
+
+_SUFFIX = "/pixels"
 
 
 @each_match
@@ -47,10 +49,19 @@ def dense_to_pointwise(_: Matcher, op: Operator) -> Changes:
 def _row(tensor: Tensor, rows: int, channels: int) -> Tensor:
     """A tensor's values as an image with one row of pixels."""
     shape, signature = (1, 1, tensor.size // channels, channels), (1, 1, rows, channels)
-    name = f"{tensor.name}/pixels"
+    name = tensor.name + _SUFFIX
     return replace(tensor, name=name, shape=shape, shape_signature=signature if rows < 0 else None)
 
 
 def _expanded(tensor: Tensor) -> Tensor:
     shape, signature = (1, *tensor.shape), (1, *(tensor.shape_signature or tensor.shape))
-    return replace(tensor, name=f"{tensor.name}/pixels", shape=shape, shape_signature=signature)
+    return replace(tensor, name=tensor.name + _SUFFIX, shape=shape, shape_signature=signature)
+
+
+def with_layer_names(model: Model) -> Model:
+    """Give a convolution's output the name of the layer's, where the RESHAPE to that is gone."""
+    names = {tensor.name for tensor in model.activations}
+    made = (op.outputs[0] for op in model.operators if op.code == "CONV_2D")
+    plain = {tensor: tensor.name.removesuffix(_SUFFIX) for tensor in made}
+    free = {t: replace(t, name=name) for t, name in plain.items() if name not in names}
+    return model.rewired(free) if free else model

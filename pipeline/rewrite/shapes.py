@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from pipeline.graph import Graph, Operator, Tensor
 from pipeline.graph.match import Matcher, require
 from pipeline.rewrite.base import Changes, bypassed, each_match, released
@@ -51,3 +53,19 @@ def merge_reshapes(match: Matcher, op: Operator) -> Changes:
     # In Circle, a 0 in the shape stands for a size of the input.
     require(dropped and op.input(1) and op.operands[1].values.all())
     return {**dropped, op: [op.with_inputs({0: x})]}
+
+
+@each_match
+def share_reshapes(match: Matcher, op: Operator) -> Changes:
+    """Two RESHAPEs of one tensor to one shape     =>     the first"""
+    require(op.code == "RESHAPE" and op.input(1) and op.operands[1].is_constant)
+    first = next(
+        other
+        for other in match.graph.consumers[op.operands[0]]
+        if other.code == "RESHAPE"
+        and other.input(1)
+        and other.outputs[0].grid == op.outputs[0].grid
+        if np.array_equal(np.asarray(other.operands[1].data), op.operands[1].values)
+    )
+    require(first is not op)
+    return bypassed(match, op, first.outputs[0])

@@ -1,15 +1,25 @@
 """Removes the TRANSPOSEs that converters leave around each channels-first operator."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from pipeline.graph import DType, Graph, Operator, Tensor, constant
+from pipeline.graph import DType, Graph, Model, Operator, Tensor, constant
 from pipeline.graph.builder import Builder
 from pipeline.graph.match import Matcher, require
 from pipeline.rewrite.axes import Order, inverse, permuted, reordered
-from pipeline.rewrite.base import Changes, bypassed, each_graph, each_match, released
+from pipeline.rewrite.base import (
+    Changes,
+    bypassed,
+    each_graph,
+    each_match,
+    released,
+    rewritten,
+    until_settled,
+)
+from pipeline.rewrite.normalize import drop_dead_operators
 
 
 @each_match
@@ -37,8 +47,17 @@ def transposes_to_reshapes(_: Matcher, op: Operator) -> Changes:
     return {op: b.operators}
 
 
+def fewer_transposes(model: Model) -> Model:
+    """Merge TRANSPOSEs and change layouts, for as long as fewer elements are then moved."""
+    merge = until_settled(merge_transposes), drop_dead_operators
+    model = rewritten(model, *merge)
+    while _all_moved(changed := rewritten(model, _change_layouts, *merge)) < _all_moved(model):
+        model = changed
+    return model
+
+
 @each_graph
-def change_layouts(graph: Graph) -> Graph:
+def _change_layouts(graph: Graph) -> Graph:
     """TRANSPOSEs -> operators that work in any layout -> TRANSPOSEs back     =>     those operators
 
     Each connected region of such operators takes another layout if fewer elements are then moved.
@@ -46,11 +65,35 @@ def change_layouts(graph: Graph) -> Graph:
     """
     for order in sorted(set(filter(None, map(_order, graph.operators)))):
         changes: dict[Operator, list[Operator]] = {}
+        borders: set[Operator] = set()
         for region in _regions(graph, order):
-            changes |= _turned(graph, region, order) if _saving(graph, region, order) > 0 else {}
+            around = _around(graph, region, order).keys() - region.keys()
+            # Two regions must not both count on the end of a TRANSPOSE between them.
+            if _saving(graph, region, order) > 0 and borders.isdisjoint(around):
+                changes |= _turned(graph, region, order)
+                borders.update(filter(_order, around))
         if changes:
             return graph.replacing(changes)
     return graph
+
+
+def _moved(graph: Graph, tensor: Tensor, order: Order) -> int:
+    """What a TRANSPOSE costs. One behind a layer costs more, as no batch norm can fold past it."""
+    behind_layer = tensor in graph.producer and graph.producer[tensor].has_weights
+    elements = 0 if _moves_nothing(tensor, order) else tensor.size
+    return 0 if _is_identity(order) else 1 + behind_layer + elements
+
+
+def _all_moved(model: Model) -> int:
+    transposes = ((graph, op) for graph in model.graphs for op in filter(_order, graph.operators))
+    return sum(_moved(graph, op.operands[0], _order(op)) for graph, op in transposes)
+
+
+def _around(graph: Graph, operators: Iterable[Operator], order: Order) -> dict[Operator, None]:
+    """The operators that share a tensor of an order's rank with these."""
+    tensors = (t for op in operators for t in _laid_out((*op.inputs, *op.outputs), order))
+    near = (other for t in tensors for other in (graph.producer.get(t), *graph.consumers[t]))
+    return dict.fromkeys(filter(None, near))
 
 
 def _order(op: Operator) -> Order:
@@ -85,27 +128,16 @@ def _regions(graph: Graph, order: Order) -> Iterator[dict[Operator, Operator]]:
         region = dict([turned.popitem()])
         pending = [*region]
         for op in pending:
-            for tensor in _laid_out((*op.inputs, *op.outputs), order):
-                for other in (graph.producer.get(tensor), *graph.consumers[tensor]):
-                    if other and other in turned:
-                        region[other] = turned.pop(other)
-                        pending.append(other)
+            for other in filter(turned.__contains__, _around(graph, [op], order)):
+                region[other] = turned.pop(other)
+                pending.append(other)
         yield region
 
 
 def _saving(graph: Graph, region: dict[Operator, Operator], order: Order) -> int:
     """How many elements fewer are moved if a region takes an order."""
 
-    def moved(tensor: Tensor, by: Order) -> int:
-        # Where two places are as good, one behind a layer keeps a batch norm from folding.
-        behind_layer = tensor in graph.producer and graph.producer[tensor].has_weights
-        return (
-            0
-            if _is_identity(by)
-            else 1 + behind_layer + tensor.size * (not _moves_nothing(tensor, by))
-        )
-
-    saving, back = 0, inverse(order)
+    saving, back, moved = 0, inverse(order), partial(_moved, graph)
     for tensor in dict.fromkeys(
         t for op in region for t in _laid_out((*op.inputs, *op.outputs), order)
     ):

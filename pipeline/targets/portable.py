@@ -16,8 +16,8 @@ from pipeline.formats.samples import Sample, Samples
 from pipeline.graph import FLOAT, DType, Granularity, Mode, Model, Operator
 from pipeline.rewrite import spelling
 from pipeline.rewrite.base import until_settled
-from pipeline.rewrite.dense import dense_to_pointwise
-from pipeline.rewrite.shapes import merge_reshapes
+from pipeline.rewrite.dense import dense_to_pointwise, with_layer_names
+from pipeline.rewrite.shapes import merge_reshapes, share_reshapes
 from pipeline.targets.circle import INT16, UINT8, Circle
 from pipeline.targets.kernel import merged
 from pipeline.targets.onert import support
@@ -63,7 +63,8 @@ class _TriedOnOnert(Runtime):
                 return " ".join(str(error).split())
             simulated = np.array(scorer.score(self.load(result)).part_sqnr_db)
             verdict = f"On onert the worst output has {real.worst_sqnr_db:.1f} dB"
-            if np.all(real.part_sqnr_db >= np.minimum(simulated - _WORSE_BY_DB, _GOOD_DB)):
+            least = np.minimum(simulated - _WORSE_BY_DB, _GOOD_DB)
+            if np.all((real.part_sqnr_db >= least) | (least < 0)):
                 return f"{verdict}, over {len(tried)} sample(s)."
         raise UserError(f"{verdict}, but {simulated.min():.1f} dB in the simulation. {_ADVICE}")
 
@@ -90,7 +91,13 @@ class Portable(Circle):
         spelling.unfuse_rare_activations,
         spelling.spell_out_ropes,
     )
-    export_rewrites = dense_to_pointwise, until_settled(merge_reshapes), *LAST_TOUCHES
+    export_rewrites = (
+        dense_to_pointwise,
+        share_reshapes,
+        until_settled(merge_reshapes),
+        with_layer_names,
+        *LAST_TOUCHES,
+    )
 
     def runs_on(self, result: Model) -> str:
         if lacking := support.refusal(result):

@@ -201,4 +201,5 @@ class Translation:
     def left_out(option: str) -> str:
         unknown = f"one-quantize has no such option.{suggestion(option, _KNOWN)}"
         idle = "one-quantize ignores it beside the other options."
-        return f"{option} is not carried over: {_LOST.get(option, idle if option in _KNOWN else unknown)}"
+        reason = _LOST.get(option, idle if option in _KNOWN else unknown)
+        return f"{option} is not carried over: {reason}"

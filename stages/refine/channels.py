@@ -76,5 +76,5 @@ def by_tensor(tensors: list[Tensor], joined: Array) -> Channels:
 def _lifted(extremes: Array, usual: Array, doubt: Array) -> tuple[Array, Array]:
     """Raise the channels that few samples woke towards the median, as others may go far higher."""
     reach = np.abs(extremes).sum(0)
-    lift = np.clip(np.median(reach) / (reach + 1e-300), 1, doubt)
+    lift = np.clip(np.median(reach) / (reach + 1e-60), 1, doubt)
     return extremes * lift, usual * lift

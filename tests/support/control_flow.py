@@ -51,7 +51,9 @@ def check_signatures(run, tmp_path, settings):
     result = outcome.model
     assert result.signatures == model.signatures and outcome.sqnr > 25
     assert [are_integer(graph) for graph in result.graphs] == [[True, True]] * 2
-    shared = [op.inputs[1].data for op in result.operators if op.name == "shared"]
+    shared = [
+        op.inputs[1].data for op in result.operators if op.layout and op.name.startswith("shared")
+    ]
     assert outcome.path.read_bytes().count(shared[0].tobytes()) == 1
     np.testing.assert_array_equal(*shared)
     for key in ("encode", "decode") if outcome.path.suffix == ".tflite" else ():

@@ -142,6 +142,11 @@ def weighted(code, count, table=None, shape=(4,), **fields):
     return build
 
 
+def shared_maximum(net):
+    x, y = pair(net)
+    return net.map("ADD", net.map("MAXIMUM", x, y), x)
+
+
 def shape_of(net):
     x = net.input(*IMAGE)
     return typed(net, "SHAPE", [x], (4,), DType.int32, "ShapeOptions", outType=DType.int32)
@@ -208,6 +213,11 @@ CASES = {
     "FULLY_CONNECTED": lambda n: n.dense(n.input(3, 16), 5, act=RELU),
     "FULLY_CONNECTED without bias": lambda n: n.dense(n.input(3, 16), 5, bias=None),
     "FULLY_CONNECTED rank 3": lambda n: n.dense(n.input(2, 3, 16), 5),
+    "FULLY_CONNECTED into a sum": lambda n: n.map(
+        "ADD", n.dense(n.input(4, 4, 8), 4), n.input(4, 1, 4)
+    ),
+    "GELU without options": unary("GELU"),
+    "MAXIMUM of a shared input": shared_maximum,
     "TRANSPOSE_CONV": lambda n: n.deconv(n.input(*IMAGE), 3),
     "BATCH_MATMUL": matmul(lambda n: n.input(2, 4, 4)),
     "BATCH_MATMUL adjoint": matmul(lambda n: n.input(2, 4, 4), adjX=True, adjY=True),

@@ -56,6 +56,8 @@ def obstacle(op: Operator) -> str | None:
     shape = op.operands[0].shape if op.operands else ()
     if (op.has(Trait.REDUCES) or op.code in _UP_TO_RANK_4) and len(shape) > 4:
         return "more than 4 dimensions"
+    if op.option("keepNumDims") and (op.outputs[0].shape_signature or ()).count(-1) > 1:
+        return "two dynamic sizes"
     if op.code == "CONV_2D" and shape[-1:] != op.operands[1].shape[-1:]:
         return "groups"
     if op.code == "ROPE" and (op.option("mode") or math.prod(op.operands[1].shape[:-1]) > 1):

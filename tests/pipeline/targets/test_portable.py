@@ -157,3 +157,12 @@ def test_corpus_models_reach_their_figure_on_onert(run, tmp_path, name):
     sessions = Session(source), Session.simulating(outcome.model), on_onert(outcome.path)
     exact, simulated, real = (np.array([s.run([x]) for x in samples[:200]]) for s in sessions)
     assert np.square(real - exact).sum() < 10**0.2 * np.square(simulated - exact).sum()
+
+
+def test_an_output_that_is_read_again_keeps_its_values(run, tmp_path):
+    net = Net()
+    state = net.map("EXP", net.input(1, 16))
+    outcome = run(
+        *net.save(tmp_path, net.dense(state, 4), state), "target=circle", "experiment=fast"
+    )
+    assert_right(outcome.path, [[net.normal(1, 16)]])

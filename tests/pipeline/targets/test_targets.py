@@ -16,6 +16,9 @@ FAST = "experiment=fast"
 TARGETS = pytest.mark.parametrize("target", ["target=circle", "target=litert"])
 
 
+FULL_SCHEME = "quantize.portable=false"
+
+
 def moving(folder):
     """The RESHAPE's input has a second reader, and the CONCATENATION's inputs have none."""
     n = Net()
@@ -35,7 +38,7 @@ def moving(folder):
     [("full", True, True), ("forward", True, False), ("none", False, False)],
 )
 def test_propagation(run, tmp_path, mode, transposed, joined):
-    model = run(*moving(tmp_path), FAST, "target=circle", f"propagate={mode}").model
+    model = run(*moving(tmp_path), FAST, "target=circle", FULL_SCHEME, f"propagate={mode}").model
 
     def tied(*names):
         return len({tensor_named(model, name).grid for name in names}) == 1
@@ -74,7 +77,7 @@ def without_kernel(folder, custom):
 def test_an_operator_without_a_kernel_stays_float(run, tmp_path, target, custom):
     label = "CUSTOM(AudioSpectrogram)" if custom else "ATAN2"
     paths = without_kernel(tmp_path, custom)
-    outcome = run(*paths, FAST, target)
+    outcome = run(*paths, FAST, target, FULL_SCHEME)
     layer = ["QUANTIZE", "FULLY_CONNECTED", "DEQUANTIZE"]
     assert codes(outcome.model) == [*layer, label.split("(")[0], *layer] and outcome.sqnr > 25
     assert outcome.result["float_operators"] == [f"{label} 'odd'"]

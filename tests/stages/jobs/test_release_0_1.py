@@ -39,7 +39,8 @@ def assert_same_figures(record):
 
 
 def test_diff_shows_only_the_new_defaults(run):
-    outcome = run("job=diff", "job.before_path=.", f"job.after_path={run(*SETTINGS).directory}")
+    after = run(*SETTINGS, "quantize.portable=false").directory
+    outcome = run("job=diff", "job.before_path=.", f"job.after_path={after}")
     keys = {key for key in outcome.result["diff"]["keys"] if not key.startswith("rewrite.")}
     assert keys == {"dump.latency", "quantize.follow_metadata", "refine.gates"}
     assert outcome.result["diff"]["layers"] == {}

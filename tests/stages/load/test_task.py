@@ -190,7 +190,7 @@ def test_training_chooses_the_grids(run, tmp_path, target, rounded):
     n = Net()
     weights = rounded(n, n.const(n.normal(16, 32, std=0.2).clip(-1, 1)), -1.28, 1.27)
     y = rounded(n, n.dense(rounded(n, n.input(1, 32), -2.0, 3.1), 16, weights=weights), -1.0, 1.55)
-    outcome = run(*n.save(tmp_path, y), target)
+    outcome = run(*n.save(tmp_path, y), target, "quantize.portable=false")
     assert codes(outcome.model) == ["QUANTIZE", "FULLY_CONNECTED", "DEQUANTIZE"]
     layer = outcome.model.operators[1]
     scales = [t.grid.scale.max() for t in (*layer.operands[:2], *layer.outputs)]

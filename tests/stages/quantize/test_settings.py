@@ -89,7 +89,8 @@ KEYS = {
 # The seed only matters where samples are drawn.
 UNWALKED = {"refine.seed"}
 # Without samples, the guards change only weights that are tiny or already rounded.
-GUARDS = "quantize.guards"
+# experiment=one sets both, whatever the algorithm.
+GUARDS = "quantize.guards", "quantize.portable"
 
 
 @pytest.fixture
@@ -127,7 +128,7 @@ def test_every_key_changes_the_model_or_is_refused(outcome):
     known = {f"{g}.{f.name}" for g, c in GROUPS.items() for f in fields(c) if f.name not in CHOICES}
     assert known == {*KEYS, *UNWALKED}, "Give each new key a line in KEYS."
     cases = [(base, key) for key, (_, base) in KEYS.items() if base]
-    cases += [("quantize=QuantizeWeights", key) for key in KEYS if key != GUARDS]
+    cases += [("quantize=QuantizeWeights", key) for key in KEYS if key not in GUARDS]
     assert {base for base, _ in cases if not outcome(base)} == set()
     assert [(base, key) for base, key in cases if outcome(base, key) == outcome(base)] == []
 

@@ -19,7 +19,7 @@ from tests.support.nets import Net, classifier, save, tensor_named
 def quantize(request, run, tmp_path):
     def quantize(net, output, *overrides, **samples):
         files = net.save(tmp_path, output, file_format=Format.circle, **samples)
-        return run(*files, request.param, "data.holdout=0", *overrides)
+        return run(*files, request.param, "data.holdout=0", "quantize.portable=false", *overrides)
 
     return quantize
 

@@ -158,7 +158,7 @@ def test_a_faulty_metric_is_named(run, tmp_path, files, name):
         ("solver.max_bytes=-1", "0 or more"),
         ("solver.max_error=1 solver.min_sqnr_db=3", "both set"),
         ("solver.max_metric_drop=1", "go together"),
-        ("solver.levels=[4,8] target=circle", "runs [8, 16]"),
+        ("solver.levels=[4,8] target=circle", "runs [8, 'w4a16', 16"),
         ("solver.levels=[]", "solver.levels"),
     ],
 )

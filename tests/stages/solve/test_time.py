@@ -108,4 +108,4 @@ def test_the_time_is_recorded_unless_that_is_turned_off(run, tmp_path):
     latency = run(*classifier(tmp_path)).result["latency"]
     assert latency["speedup"] == pytest.approx(latency["float_ms"] / latency["ms"])
     assert "latency" not in run(*classifier(tmp_path), "dump.latency=false").result
-    assert "latency" not in run(*classifier(tmp_path), "target=circle").result
+    assert "latency" not in run(*classifier(tmp_path), "experiment=npu").result
