@@ -80,8 +80,10 @@ class Dump(DumpConfig, Stage):
         solution: Solution,
         edits: tuple[Edit, ...],
     ) -> Artifacts:
+        target = solution.recipe.scheme.target if solution.recipe else target
         run.record |= {"target": target.name, "runtimes": target.runtimes}
         result = verified_result(run, source, target, solution, edits)
+        run.record["runtimes"] = target.runs_on(result)
         path = run.directory / f"model{target.format.value}"
         origin, written = Path(self.borrowed["model.path"]), None
         reference = solution.recipe.model if solution.recipe else model
@@ -125,7 +127,7 @@ def verified_result(
     """Apply the plan and then the edits, and hold the final model to the target's kernels."""
     result, advice = source, ""
     if recipe := solution.recipe:
-        target, plan = recipe.scheme.target, recipe.plan(solution.layers)
+        plan = recipe.plan(solution.layers)
         result = apply(plan)
         if recipe.ranges.observed and recipe.propagation is not Propagation.full:
             advice = "Use propagate=full."

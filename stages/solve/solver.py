@@ -121,9 +121,9 @@ class Solver(SolverConfig, Stage):
                 "without a goal, whose result is not confirmed."
             )
         runtime = recipe.scheme.target.runtime
-        if recipe.widened and budget and budget.broken(budget.spent(recipe.build({}), runtime)):
-            # The user's budget comes before refinement's wide operators.
-            recipe = replace(recipe, widened=dict.fromkeys(recipe.widened, recipe.scheme.default))
+        if budget and budget.broken(budget.spent(recipe.build({}), runtime)):
+            # The user's budget comes before the operators that refinement or the target widen.
+            recipe = recipe.without_extras()
         with ExitStack() as closing:
             search = Search(
                 run,
