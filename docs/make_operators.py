@@ -8,8 +8,10 @@ from pipeline.graph import Mode
 from pipeline.graph.arithmetic import fixed_grid
 from pipeline.targets import Kernel, Target, Tie
 from pipeline.targets.circle import Circle
+from pipeline.targets.ethos_u import EthosU
 from pipeline.targets.litert import LiteRT
 from pipeline.targets.onert import Onert
+from pipeline.targets.tflm import Tflm
 
 PAGE = Path(__file__).with_name("operators.md")
 MARK = "<!-- Everything below is written by docs/make_operators.py. -->\n"
@@ -56,7 +58,9 @@ def table(target: Target) -> str:
 def page() -> str:
     """The written part of the page, and the tables."""
     introduction = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
-    return introduction + MARK + "".join(map(table, (Circle(), LiteRT(), Onert())))
+    return (
+        introduction + MARK + "".join(map(table, (Circle(), LiteRT(), Onert(), Tflm(), EthosU())))
+    )
 
 
 if __name__ == "__main__":
