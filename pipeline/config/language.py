@@ -39,6 +39,7 @@ class LanguageTuning:
     # The solver.
     default_bits: float = 5.5  # Without a goal or a budget, a weight gets this many bits.
     mip_gap: float = 0.002  # The integer program stops within this share of the optimum.
+    unspent: float = 0.001  # It is solved again if more than this share of the budget is left.
     goal_tries: int = 4  # At most this many choices are rounded for a goal.
     goal_aim: float = 0.95  # Each is to reach this share of the goal.
     goal_slack: float = 0.8  # One that stays under this share of the goal is tried smaller.

@@ -34,16 +34,15 @@ GGML_LEVELS = {mode.level: mode for mode in (Q4_0, Q8_0)}
 def bare_ggml_products(_: Matcher, op: Operator) -> Changes:
     """FULLY_CONNECTED in blocks     =>     RESHAPE -> FULLY_CONNECTED -> ADD -> RESHAPE
 
-    onert's kernel only multiplies: it has no bias or activation, and does not flatten its input.
+    onert's kernel only multiplies two matrices: it has no bias, activation or other rank.
     """
     require(op.code == "FULLY_CONNECTED" and op.weights.block)
     x, output, (width, depth) = op.data_input, op.outputs[0], op.weights.shape
-    flattens, adds = output.shape[:-1] != x.shape[:-1], bool(op.bias or op.activation)
-    require(flattens or adds)
+    flattens, adds = x.shape[1:] != (depth,), bool(op.bias or op.activation)
+    require(flattens or adds or len(output.shape) != 2)
     b, shape = Builder(op.layer), output.shape
     x = b.reshape(x, (-1, depth)) if flattens else x
-    fields = {"keepNumDims": len(x.shape) != 2}
-    product = b.add(op.code, (x, op.weights, None), (*x.shape[:-1], width), _OPTIONS, **fields)
+    product = b.add(op.code, (x, op.weights, None), (x.shape[0], width), _OPTIONS)
     if adds:
         inputs = product, op.bias or constant(f"{op.name}_bias", 0)
         made = output if product.shape == shape else product.shape

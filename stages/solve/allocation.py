@@ -68,18 +68,27 @@ class Allocation:
     def _best(
         self, objective: Linear, limits: list[tuple[Linear, float]], max_bytes: int | None
     ) -> Modes | None:
-        room = None if max_bytes is None else max_bytes - self.sizes.rest
+        if max_bytes is None:
+            return self._solved(objective, limits)
+        # What a file takes besides its weights varies a little with their modes.
+        room, fitting = max_bytes - self.sizes.rest, None
         for _ in range(TUNING.budget_tries):
-            within = [*limits, (self.size, room)] if room is not None else limits
-            if (best := self.system.minimize(objective, within, LANGUAGE.mip_gap)) is None:
+            modes = self._solved(objective, [*limits, (self.size, room)])
+            if modes is None or modes == fitting:
                 break
-            modes = {
-                key: next(
-                    m for m, x in zip(known, self.choices[key], strict=True) if value_of(x, best)
-                )
-                for key, known in self.options.modes.items()
-            }
-            if max_bytes is None or (over := self.options.file_size(modes) - max_bytes) <= 0:
+            spare, own = max_bytes - self.options.file_size(modes), self.sizes.weights(modes)
+            if spare < 0:
+                room = own + TUNING.budget_backoff * spare
+            elif fitting or limits or own + spare - room < LANGUAGE.unspent * max_bytes:
                 return modes
-            room = self.sizes.weights(modes) - TUNING.budget_backoff * over
-        return None
+            else:
+                room, fitting = own + 0.9 * spare, modes
+        return fitting
+
+    def _solved(self, objective: Linear, limits: list[tuple[Linear, float]]) -> Modes | None:
+        if (best := self.system.minimize(objective, limits, LANGUAGE.mip_gap)) is None:
+            return None
+        return {
+            key: modes[[value_of(choice, best) for choice in self.choices[key]].index(1)]
+            for key, modes in self.options.modes.items()
+        }

@@ -126,7 +126,7 @@ class TestForce:
     @pytest.mark.parametrize("target", ["circle", "litert"])
     def test_ties_and_biases_follow(self, forced, target):
         before, after = forced(target, *force("sum", 0.0625, 20))
-        dense = next(op for op in after.operators if op.code == "FULLY_CONNECTED")
+        dense = next(op for op in after.operators if op.layout and op.weights.shape[0] == 10)
         data, weights, bias = dense.inputs
         assert data.grid == grid("sum")(after) == Grid.of(data.dtype, 0.0625, 20)
         np.testing.assert_allclose(bias.grid.scale, 0.0625 * weights.grid.scale)
@@ -252,7 +252,7 @@ def test_a_fake_model_computes_what_the_integer_one_does(run, files):
 class TestRequantize:
     def test_per_channel_weights_go_to_circle_only(self, run, files):
         signed = run(*files, "experiment=fast")
-        with pytest.raises(UserError, match="Use target=circle"):
+        with pytest.raises(UserError, match="use target=circle"):
             run(f"model.path={signed.path}", "quantize=Requantize")
         model = run(f"model.path={signed.path}", "quantize=Requantize", "target=circle").model
         assert model.format is Format.circle

@@ -11,7 +11,6 @@ from pipeline.engine.session import Session
 from pipeline.graph import DType, Granularity, Tensor
 from pipeline.targets.circle import Circle
 from pipeline.targets.litert import LiteRT
-from pipeline.targets.onert import Onert
 from pipeline.targets.verify import verify
 from stages.refine import gates
 from stages.refine.channels import by_tensor, measure_channels, with_channels
@@ -237,6 +236,6 @@ def test_what_is_fused():
     n = Net()
     seen = n.conv(n.map("RELU6", n.conv(n.input(*SHAPE), 4)), 4)
     model = n.model(n.pool(n.map("RELU", seen), "AVERAGE_POOL_2D", 4), seen)
-    result = _fused(recipe_of(model, samples_of(n.samples(4)), Onert())).model
+    result = _fused(recipe_of(model, samples_of(n.samples(4)), LiteRT(), allow_float=False)).model
     assert codes(result) == ["CONV_2D", "CONV_2D", "RELU", "MEAN"]
     assert result.operators[0].activation == RELU6
