@@ -49,8 +49,9 @@ def fill(recipe: "Recipe", layers: Mapping[str, Mode], *, final: bool) -> Plan:
         on_grid = weights_on_grid(recipe.model, scheme.mode).items()
         plan.weights = {op: RoundedWeights(weights, None) for op, weights in on_grid}
     if not scheme.allow_float and (left := _holding_floats(plan)):
+        key = "quantize.allow_float" if scheme.target.runs_float else "target.allow_cpu"
         raise UserError(
-            f"quantize.allow_float=false, but these operators would stay float32 on "
+            f"{key}=false, but these operators would stay float32 on "
             f"target={scheme.target.name}: {some(left)}. Replace them in the model, or allow it."
         )
     filler = _Filler(recipe, plan)

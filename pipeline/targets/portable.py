@@ -82,7 +82,7 @@ class Portable(Circle):
 
     kernels = merged(Circle.kernels, _ONERT_ROWS)
     runtime = _TriedOnOnert()
-    keeps_pools = True  # circle-interpreter crashes on a uint8 MEAN.
+    keeps_pools = widens_pools = True  # circle-interpreter crashes on a uint8 MEAN.
     rewrites = (
         spelling.ungroup_convs,
         spelling.uneven_splits_to_slices,

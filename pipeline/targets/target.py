@@ -45,6 +45,8 @@ class Target(Stage):
     """Whether an operator may stay float. If not, `quantize.allow_float` counts as false."""
     keeps_pools = False
     """Whether refinement leaves a global AVERAGE_POOL_2D alone, because a MEAN costs more."""
+    widens_pools = False
+    """Whether refinement may run such a pool wide, to give its output a grid of its own."""
     runtime = Runtime()
     rewrites: tuple[Rewrite, ...] = ()
     """These rewrites run on the float model, after its clean-up and before calibration."""

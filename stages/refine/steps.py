@@ -25,7 +25,7 @@ from stages.refine.acceptance import Acceptance, Noise
 from stages.refine.equalize import with_even_channels
 from stages.refine.range_rules import with_logit_ranges, with_ranges
 from stages.refine.streams import with_wide_streams
-from stages.refine.widening import with_wide_outputs, with_wide_variances
+from stages.refine.widening import with_wide_outputs, with_wide_pools, with_wide_variances
 
 
 @dataclass
@@ -81,6 +81,7 @@ class Refine(RefineConfig, Stage):
             if self.equalize and len(samples) >= TUNING.min_range_samples:
                 streams = with_wide_streams(acceptance.run, samples, recipe)
                 recipe = step("wide_streams", Noise.activations, recipe, streams)
+            recipe = step("wide_pools", Noise.activations, recipe, with_wide_pools(recipe))
             recipe = step("wide_outputs", Noise.outputs, recipe, with_wide_outputs(recipe))
         return acceptance.step("fuse", self._noise, recipe, _fused(recipe)) if self.fuse else recipe
 

@@ -43,6 +43,18 @@ def with_wide_outputs(recipe: Recipe) -> Recipe:
     return _widened(recipe, tails, floats=False)
 
 
+def with_wide_pools(recipe: Recipe) -> Recipe:
+    """Widen the global average pools, where they must keep their input's far coarser grid."""
+    scheme = recipe.scheme
+    if not (scheme.target.widens_pools and scheme.float_as_last_resort):
+        return recipe
+    pools = (op for op in recipe.model.main.operators if op.code == "AVERAGE_POOL_2D")
+    pools = (op for op in pools if op.outputs[0].shape[1:3] == (1, 1))
+    added = {op.layer: scheme.wide or FLOAT for op in pools}
+    narrow = scheme.default.activations.bits == 8
+    return replace(recipe, widened={**recipe.widened, **added}) if added and narrow else recipe
+
+
 def _variance(match: Matcher, square: Operator) -> list[Operator]:
     """Match a square, and then the operators that reduce it and take the root."""
     require(is_square(square))

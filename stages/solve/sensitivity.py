@@ -16,6 +16,7 @@ from pipeline.graph import Mode
 from pipeline.plan.recipe import Layers
 from pipeline.run.cache import Arrays
 from pipeline.targets import Target
+from stages.solve.fewest_cycles import fewest_cycles
 from stages.solve.goal import DEFAULT_SQNR_DB, Goal, MinSqnr
 from stages.solve.limit_search import LimitSearch
 from stages.solve.linear import value_of
@@ -47,7 +48,7 @@ class Sensitivity(Solver):
             chosen = fastest(search, modes, chosen)
         tried = [chosen]
         if not search.goal or search.over_budget(chosen) or not search.meets(chosen):
-            chosen = self.search_modes(search, modes, tried)
+            chosen = fewest_cycles(search, self.search_modes(search, modes, tried), tried)
         write_front(search, tried, chosen, self.borrowed["model.path"])
         return chosen
 
@@ -108,7 +109,11 @@ def shares(terms: list[NoiseTerm], target: Target) -> dict[str, dict[str, float]
 def write_front(search: Search, tried: list[Layers], chosen: Layers, model_path: str) -> None:
     """Write the result, and the scored choices that no other beats in both error and cost."""
     points = [(search.figures(layers), layers) for layers in tried]
-    work = ["predicted_ms"] if search.costs.is_time else ["wide_mac_share", "wide_activation_share"]
+    work = (
+        [search.costs.figure]
+        if search.costs.figure
+        else ["wide_mac_share", "wide_activation_share"]
+    )
     costs = *work, "weight_bytes"
 
     def beaten(own: dict[str, float]) -> bool:

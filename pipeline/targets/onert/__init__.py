@@ -27,7 +27,7 @@ class Onert(Target):
     io_types = DType.float32, DType.uint8
     runtime = OnertRuntime()
     export_rewrites = LAST_TOUCHES
-    keeps_pools = True  # circle-interpreter crashes on a uint8 MEAN.
+    keeps_pools = widens_pools = True  # circle-interpreter crashes on a uint8 MEAN.
 
     def configured(self, *, one_compatible: bool, tied_max_pool: bool) -> Self:
         return self if one_compatible else self.with_kernels(_NUDGED)
