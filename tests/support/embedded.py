@@ -22,6 +22,12 @@ def _shaped_by_itself(n):
     return n.add("RESHAPE", [n.map("TANH", x), shape], (1, 6))
 
 
+def _masked(n):
+    inputs = n.flags(1, 8), n.ints([[[0, column] for column in range(8)]])
+    mask = n.add("GATHER_ND", inputs, Tensor("mask", DType.bool, (1, 8)))
+    return n.add("SELECT_V2", [mask, n.input(4, 8), n.const(-2.0)], (4, 8))
+
+
 # The forms of the LiteRT table but for its slow ones, and those that only these targets rewrite.
 FORMS = {
     **{(c, name): form for c in CASES for name, form in CASES[c].items() if "long" not in name},
@@ -40,6 +46,7 @@ FORMS = {
         n, "PAD"
     ),
     ("CONV_2D", "stem"): lambda n: n.conv(n.input(1, 48, 48, 3), 24, 3, stride=2, act=3),
+    ("GATHER_ND", "in_order"): _masked,
     ("RESHAPE", "computed"): _shaped_by_itself,
 }
 

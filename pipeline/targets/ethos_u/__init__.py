@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.errors import UserError, some
 from pipeline.graph import DType, Model
+from pipeline.rewrite.spelling import lookups_to_gathers
 from pipeline.stage import Artifacts
 from pipeline.targets.ethos_u import compiler
 from pipeline.targets.ethos_u.compiler import Settings
@@ -82,6 +83,7 @@ class EthosU(Embedded):
         self.kernels, self.runs_float = KERNELS[family], self.allow_cpu
         self.rewrites = (
             *Embedded.rewrites,
+            lookups_to_gathers,
             reshape_means,
             blocks_to_transposes,
             *(pad_before_batching,) * self.allow_cpu,

@@ -12,6 +12,7 @@ from pipeline.targets.tflm.rewrites import (
     arithmetic_to_products,
     fix_sizes,
     fold_shapes,
+    ordered_gathers_to_reshapes,
     selects_to_v2,
 )
 
@@ -30,6 +31,7 @@ class Embedded(Target):
         fold_constants,
         arithmetic_to_products,
         selects_to_v2,
+        ordered_gathers_to_reshapes,
     )
     accumulator_bits = LiteRT.accumulator_bits
     most_quantize_steps = LiteRT.most_quantize_steps

@@ -18,9 +18,13 @@ _NOT_WIDE = """BATCH_TO_SPACE_ND DIV EMBEDDING_LOOKUP FILL GATHER GATHER_ND MIRR
 
 
 def litert_rows(codes: str, *modes: Mode) -> KernelTable:
-    """LiteRT's kernels for some operators in some modes, without what only holds for XNNPACK."""
+    """LiteRT's kernels for some operators in some modes, less its speeds and its hybrid lookup."""
     return {
-        code: {m: replace(k, slow=False) for m, k in LITERT_KERNELS[code].items() if m in modes}
+        code: {
+            m: replace(k, slow=False, by_row=False)
+            for m, k in LITERT_KERNELS[code].items()
+            if m in modes
+        }
         for code in codes.split()
     }
 

@@ -1,7 +1,7 @@
 """The operators that TFLM has at all, and the methods that add them to its resolver."""
 
 from pipeline.errors import UserError, some
-from pipeline.graph import Model, Operator
+from pipeline.graph import DType, Model, Operator
 
 _BUILTIN = """ABS ADD ADD_N ARG_MAX ARG_MIN ASSIGN_VARIABLE AVERAGE_POOL_2D
     BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_TO CALL_ONCE CAST CEIL CONCATENATION CONV_2D COS
@@ -38,7 +38,7 @@ def resolver_methods(model: Model) -> list[str]:
 
 
 def refuse_missing(operators: list[Operator]) -> None:
-    """Raise a `UserError` if TFLM runs one of the operators in no type at all."""
+    """Raise a `UserError` if TFLM cannot run one of the operators, however it is quantized."""
     if missing := [op for op in operators if op.label not in METHODS]:
         raise UserError(
             f"TFLM has no kernel of any type for {some(missing, 4)}. Replace that in the model, "
@@ -48,3 +48,5 @@ def refuse_missing(operators: list[Operator]) -> None:
         most = _MOST_AXES.get(op.code, _MOST_AXES_OF_ANY)
         if any(len(tensor.shape) > most for tensor in (*op.operands, *op.outputs)):
             raise UserError(f"TFLM runs {op} on at most {most} axes. Reshape its tensors.")
+        if op.info.table is not None and op.weights.dtype not in (DType.float32, DType.int8):
+            raise UserError(f"TFLM runs {op} on float32 or int8, not on {op.weights.dtype}.")

@@ -68,6 +68,17 @@ def selects_to_v2(_: Matcher, op: Operator) -> Changes:
 
 
 @each_match
+def ordered_gathers_to_reshapes(_: Matcher, op: Operator) -> Changes:
+    """GATHER_ND of each value in order, as in PyTorch's attention masks     =>     RESHAPE"""
+    require(op.code == "GATHER_ND" and op.operands[1].is_constant and op.operands[1].size)
+    (x, indices), y, b = op.operands, op.outputs[0], Builder(op.layer)
+    rows = indices.values.reshape(-1, indices.shape[-1])
+    require(y.size == x.size and np.array_equal(rows, [*np.ndindex(x.shape[: rows.shape[1]])]))
+    b.reshape(x, y.shape, into=y)
+    return {op: b.operators}
+
+
+@each_match
 def tiles_to_joins(_: Matcher, op: Operator) -> Changes:
     """TILE     =>     a CONCATENATION for each axis that is repeated"""
     require(op.code == "TILE" and op.operands[1].is_constant and op.outputs[0].size)

@@ -15,13 +15,20 @@ pytestmark = needs_vela
 U55, U85 = (EthosU(name, allow_cpu=True) for name in ("ethos-u55-128", "ethos-u85-256"))
 # What the NPU does not run: whole operators, and single forms.
 CPU = {
-    *("ARG_MIN", "BATCH_TO_SPACE_ND", "BROADCAST_TO", "DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP"),
-    *("FILL", "GATHER_ND", "L2_NORMALIZATION", "LOG_SOFTMAX", "SPACE_TO_BATCH_ND", "SQRT"),
-    *("STRIDED_SLICE", "RANK", "TOPK_V2", ("GATHER", "plain"), ("PADV2", "computed")),
+    *("ARG_MIN", "BATCH_TO_SPACE_ND", "BROADCAST_TO", "DYNAMIC_UPDATE_SLICE"),
+    *("FILL", "L2_NORMALIZATION", "LOG_SOFTMAX", "SPACE_TO_BATCH_ND", "SQRT"),
+    *(
+        "STRIDED_SLICE",
+        "RANK",
+        "TOPK_V2",
+        ("GATHER", "plain"),
+        ("GATHER_ND", "plain"),
+        ("PADV2", "computed"),
+    ),
     *(("RESIZE_BILINEAR", "smaller"), ("RESIZE_BILINEAR", "uneven")),
 }
 U55_CPU = {
-    *("GATHER", "REVERSE_V2", "SELECT", "SELECT_V2"),
+    *("EMBEDDING_LOOKUP", "GATHER", "GATHER_ND", "REVERSE_V2", "SELECT", "SELECT_V2"),
     *(("RESIZE_NEAREST_NEIGHBOR", "smaller"), ("RESIZE_NEAREST_NEIGHBOR", "uneven")),
 }
 ON_NPU = [
