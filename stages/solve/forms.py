@@ -34,12 +34,12 @@ _MOST_LAYERS = 20
 _CYCLES_FOR_ALL_SPARE = 0.1
 
 
-def before_widening(search: Search) -> Search:
-    """The search with the forms that serve its goal more cheaply than wider layers would."""
+def with_cheapest_forms(search: Search) -> Search:
+    """The search with the forms that serve its goal most cheaply, before any mode is chosen."""
     if search.recipe.trained or isinstance(search.goal, ErrorRatio):
         return search
     if search.goal and search.meets(search.uniform(search.narrow)):
-        return search
+        return _without_extras(search)
     return _with_coarser_weights(_with_means(search))
 
 
@@ -60,6 +60,14 @@ def with_pools(search: Search, layers: Layers) -> Search:
 
 def _saving(before: Search, after: Search, layers: Layers) -> float:
     return 1 - after.cycles(layers) / max(before.cycles(layers), 1)
+
+
+def _without_extras(search: Search) -> Search:
+    """Narrow the layers that refinement has widened, if the goal is met more cheaply so."""
+    if not search.recipe.widened or search.narrow != search.recipe.scheme.default:
+        return search
+    lean = search.revised("no extras", widened=search.recipe.without_extras().widened)
+    return lean if _saving(search, lean, {}) > _LEAST_SAVING and lean.meets({}) else search
 
 
 def _with_means(search: Search) -> Search:

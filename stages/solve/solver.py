@@ -28,7 +28,7 @@ from pipeline.targets import Target
 from stages.solve.ends import with_needed_ends
 from stages.solve.failure import out_of_reach
 from stages.solve.fewest_cycles import all_wide_is_cheaper
-from stages.solve.forms import before_widening, with_pools
+from stages.solve.forms import with_cheapest_forms, with_pools
 from stages.solve.goal import ErrorRatio, Goal, expected_sqnr_db, goal_of
 from stages.solve.hooks import DumpingHook, Hook, ProgressHook
 from stages.solve.search import Search
@@ -160,7 +160,7 @@ class Solver(SolverConfig, Stage):
         search = with_needed_ends(search, inputs=inputs, outputs=outputs)
         if not isinstance(search.costs, Cycles):
             return search, self.solve(search)
-        layers = self.solve(revised := before_widening(search))
+        layers = self.solve(revised := with_cheapest_forms(search))
         revised = with_pools(revised, layers)
         if revised is search or not all_wide_is_cheaper(search, revised.cycles(layers)):
             return revised, layers

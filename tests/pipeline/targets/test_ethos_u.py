@@ -188,3 +188,26 @@ def test_large_weights_lose_bits_to_pay_for_wide_layers(run, tmp_path):
     peaks = [np.abs(max(x.model.tensors, key=lambda t: t.size).data).max() for x in (loose, strict)]
     assert peaks[0] <= 64 and peaks[1] == 127
     assert cycles(loose) < 0.9 * cycles(strict)
+
+
+def test_a_transformer_runs_wholly_on_the_npu_and_is_wide_only_if_it_must_be(run, tmp_path):
+    n = Net()
+    inputs = n.input(12, dtype=DType.int32), n.const(n.normal(20, 16) * np.float32([12, *[1] * 15]))
+    x = n.reshape(n.add("EMBEDDING_LOOKUP", inputs, (12, 16)), [1, 12, 16])
+
+    def normalized(x):
+        mean = n.reduce("MEAN", x, [2], keep=True)
+        variance = n.reduce("MEAN", n.map("SQUARED_DIFFERENCE", x, mean), [2], keep=True)
+        return n.map("MUL", n.map("SUB", x, mean), n.map("RSQRT", n.map("ADD", variance, 1e-5)))
+
+    query, key, value = map(n.dense, [normalized(x)] * 3, [16] * 3)
+    scores = n.softmax(
+        n.add("BATCH_MATMUL", [query, key], (1, 12, 12), "BatchMatMulOptions", adjY=True)
+    )
+    x = n.map("ADD", x, n.add("BATCH_MATMUL", [scores, value], x.shape, "BatchMatMulOptions"))
+    x = n.dense(n.map("GELU", n.dense(normalized(x), 32)), 16)
+    ids = n.random.integers(0, 20, (40, 12), np.int32)
+    keys = *n.save(tmp_path, x, x0=ids), *NPU, "target.accelerator=ethos-u85-256"
+    loose, strict = (run(*keys, f"solver.min_sqnr_db={x}", "dump.min_sqnr_db=0") for x in (1, 27))
+    assert loose.result["cost"]["wide_activation_share"] == 0
+    assert strict.result["cost"]["wide_activation_share"] > 0.3 and strict.sqnr > 27
