@@ -87,6 +87,7 @@ class Tuning:
 
     # Solvers.
     goal_margin: float = 0.5  # Held-back samples must clear a goal by this many standard errors.
+    pooled_margin: float = 0.02  # Where all samples judge a mean error, that is at most this share.
     fewest_samples: int = 10  # A goal is confirmed on at least this many different samples.
     unseen_noise: float = 10.0  # New data is taken to add this share of noise, over their number.
     side_samples: int = 16  # Bisection chooses its side on this many samples.
