@@ -105,10 +105,9 @@ class Table:
         )
 
     def print(self) -> None:
-        wanted = "mae", "worst_output_sqnr_db", "ms", "float_ms", "wide_mac_share", "bytes"
-        keys = [
-            key for key in wanted if "ms" not in key or any(key in r.figures for r in self.rows)
-        ]
+        optional = "ms", "float_ms", "cycles", "arena_bytes"
+        present = (key for key in optional if any(key in row.figures for row in self.rows))
+        keys = ["mae", "worst_output_sqnr_db", *present, "wide_mac_share", "bytes"]
         grid = table.Table("run", *self.swept, *(FIGURES[k].label for k in keys), "", box=None)
         for row in self.rows:
             remark = "front" if row.on_front else ""

@@ -23,6 +23,7 @@ from pipeline.rewrite.normalize import normalize
 from pipeline.rounding.recipes import with_calibrated_weights
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
+from stages.solve import pooled
 from stages.solve.failure import out_of_reach
 from stages.solve.goal import Goal
 from stages.solve.hooks import Hook
@@ -287,6 +288,8 @@ class Search:
 
     def _clears_margin(self, evaluator: Evaluator, layers: Layers) -> bool:
         assert self.goal is not None
+        if pooled.is_pooled(self):
+            return pooled.clears(self, evaluator, layers)
         goal, score, calibrates = self.goal, evaluator.score(layers), evaluator is self.calibration
         exempt = self.data.validation is None or (calibrates and not goal.heavy_tailed)
         if exempt or not goal.met(score, evaluator):

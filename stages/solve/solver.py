@@ -31,6 +31,7 @@ from stages.solve.fewest_cycles import all_wide_is_cheaper
 from stages.solve.forms import with_cheapest_forms, with_pools
 from stages.solve.goal import ErrorRatio, Goal, expected_sqnr_db, goal_of
 from stages.solve.hooks import DumpingHook, Hook, ProgressHook
+from stages.solve.pooled import is_hard_draw
 from stages.solve.search import Search
 
 
@@ -174,6 +175,12 @@ class Solver(SolverConfig, Stage):
             return None
         if search.data.scoring is None:
             raise UserError(f"{goal} cannot be confirmed without samples. Set data.path.")
+        if self.searches and is_hard_draw(search) and search.meets(layers):
+            search.run.note(
+                f"{goal} is met over all the samples. The held-back ones are a hard draw, on which "
+                "even the widest model misses it."
+            )
+            return None
         if not self.metric:
             return goal.limit(search.deployed)
         if not goal.met(search.deployed.score(layers), search.deployed):

@@ -1,6 +1,6 @@
 """Arm's Ethos-U NPUs, through their compiler, Vela."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -73,10 +73,9 @@ class EthosU(Embedded):
                 f"target.optimise is {self.optimise!r}. Use {' or '.join(_STRATEGIES)}."
             )
         family = _ACCELERATORS[accelerator]
-        path = str(Path(self.config).expanduser().absolute()) if self.config else None
         system = self.system_config or _FAMILIES[family][1]
         settings = Settings(
-            accelerator, path, system, self.memory_mode, strategy, self.arena_cache_size
+            accelerator, None, system, self.memory_mode, strategy, self.arena_cache_size
         )
         self.runtime = self.vela = Vela(settings, allow_cpu=self.allow_cpu)
         self.runtimes = f"{accelerator} ({system}, {self.memory_mode})"
@@ -95,10 +94,12 @@ class EthosU(Embedded):
         if not find_spec("ethosu"):
             raise UserError("target=ethos_u needs Arm's Vela. Install circle-quant[ethos-u].")
         run.depends_on(metadata.version("ethos-u-vela"))
-        if path := self.vela.settings.config:
-            if not Path(path).is_file():
+        if self.config:
+            if not (path := Path(self.config).expanduser()).is_file():
                 raise UserError(f"target.config: there is no file {path}.")
-            run.reads("target.config", Path(path))
+            run.reads("target.config", path)
+            text = path.read_text(encoding="utf-8-sig", errors="replace")
+            self.vela.settings = replace(self.vela.settings, config=text)
         try:
             in_child(compiler.architecture, self.vela.settings)
         except ChildFailure as failure:

@@ -1,6 +1,7 @@
 """Drives Vela's compiler, as the `vela` command does. It can crash, so this runs in a child."""
 
 import math
+import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ class Settings:
 
     accelerator: str
     config: str | None
+    """The text of the config file, or None for Vela's own."""
     system_config: str
     memory_mode: str
     optimise: str
@@ -43,22 +45,25 @@ def architecture(settings: Settings) -> tuple[str, str, int]:
     """Check the settings. Return the NPU's name, its system's text and the limit on its memory."""
     from ethosu.vela.architecture_features import CONFIG_FILES_PATH, ArchitectureFeatures
 
-    path = Path(settings.config or Path(CONFIG_FILES_PATH, "Arm", "vela.ini"))
-    features = ArchitectureFeatures(
-        [str(path)],
-        settings.accelerator,
-        settings.system_config,
-        settings.memory_mode,
-        ArchitectureFeatures.MAX_BLOCKDEP,
-        False,
-        settings.arena_cache_size,
-    )
+    own = Path(CONFIG_FILES_PATH, "Arm", "vela.ini")
+    text = own.read_text(encoding="utf-8") if settings.config is None else settings.config
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "target.config")).write_text(text, encoding="utf-8")
+        features = ArchitectureFeatures(
+            [str(path)],
+            settings.accelerator,
+            settings.system_config,
+            settings.memory_mode,
+            ArchitectureFeatures.MAX_BLOCKDEP,
+            False,
+            settings.arena_cache_size,
+        )
     system = (
         f"[architecture]\nmacs={features.num_macs_per_cycle}\ncores={features.ncores}\n[vela]\n"
         f"system_config_name={settings.system_config}\nmemory_mode_name={settings.memory_mode}\n"
     )
     name = f"Ethos{settings.accelerator.split('-')[1].upper()}"
-    return name, system + path.read_text(encoding="utf-8"), features.arena_cache_size
+    return name, system + text, features.arena_cache_size
 
 
 def compiled(settings: Settings, content: bytes) -> Compiled:

@@ -20,6 +20,7 @@ from pipeline.targets.tflm.rewrites import (
     split_deep_transposes,
     split_long_joins,
     tiles_to_joins,
+    unsigned_through_int8,
 )
 from pipeline.targets.tflm.runtime import Micro, ReferenceKernels
 
@@ -46,7 +47,11 @@ class Tflm(Embedded):
         pad_before_batching,
         _refuse_missing_operators,
     )
-    export_rewrites = expanding(GELU=(DType.int8, DType.float32)), drop_flattening
+    export_rewrites = (
+        expanding(GELU=(DType.int8, DType.float32)),
+        drop_flattening,
+        unsigned_through_int8,
+    )
 
     def __init__(self) -> None:
         self.runtime = Micro() if find_spec("tflite_micro") else ReferenceKernels()

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.graph import DType, Model, Operator, Tensor, Trait, constant
+from pipeline.graph import DType, Grid, Model, Operator, Tensor, Trait, constant
 from pipeline.graph.builder import Builder
 from pipeline.graph.match import Matcher, require
 from pipeline.graph.operator import Activation
@@ -148,6 +148,19 @@ def pad_before_batching(_: Matcher, op: Operator) -> Changes:
     padded = _typed(b, b.add("PAD", inputs, (edges.sum(1) + x.shape).tolist()), x.dtype)
     plain = op.with_inputs({0: padded, 2: constant("", 0 * amounts, DType.int32)})
     return {op: [*b.operators, plain]}
+
+
+@each_match
+def unsigned_through_int8(_: Matcher, op: Operator) -> Changes:
+    """QUANTIZE between uint8 and a type other than int8     =>     two, with int8 between them"""
+    require(op.code == "QUANTIZE")
+    x, y = op.operands[0], op.outputs[0]
+    require(DType.uint8 in (x.dtype, y.dtype) and DType.int8 not in (x.dtype, y.dtype))
+    unsigned = x if x.dtype is DType.uint8 else y
+    assert unsigned.grid is not None
+    grid = Grid.of(DType.int8, unsigned.grid.scale, unsigned.grid.zero_point - 128)
+    signed = unsigned.like(f"{unsigned.name}_int8", DType.int8, grid)
+    return {op: [replace(op, outputs=(signed,)), replace(op, inputs=(signed,))]}
 
 
 @each_match

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -211,3 +212,19 @@ def test_a_transformer_runs_wholly_on_the_npu_and_is_wide_only_if_it_must_be(run
     loose, strict = (run(*keys, f"solver.min_sqnr_db={x}", "dump.min_sqnr_db=0") for x in (1, 27))
     assert loose.result["cost"]["wide_activation_share"] == 0
     assert strict.result["cost"]["wide_activation_share"] > 0.3 and strict.sqnr > 27
+
+
+def test_a_config_file_counts_however_it_was_saved(run, tmp_path):
+    from ethosu.vela.architecture_features import CONFIG_FILES_PATH
+
+    text = Path(CONFIG_FILES_PATH, "Arm/vela.ini").read_text(encoding="utf-8")
+    slower = text.replace("OffChipFlash_clock_scale=0.125", "OffChipFlash_clock_scale=0.01")
+    keys, counts = (*classifier(tmp_path), *PLAIN), []
+    for content, saved in [
+        (text, {}),
+        (slower, {}),
+        (slower, {"encoding": "utf-8-sig", "newline": "\r\n"}),
+    ]:
+        (tmp_path / "board.ini").write_text(content, **saved)
+        counts.append(cycles(run(*keys, f"target.config={tmp_path / 'board.ini'}")))
+    assert counts[0] < counts[1] == counts[2]

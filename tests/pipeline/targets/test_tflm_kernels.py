@@ -78,3 +78,11 @@ def test_a_spelled_out_operator_is_right_at_any_scale(code, gain):
     for dtype, least in ((DType.int8, 32), (DType.int16, 60)):
         result = result_of(model, samples, TARGET, dtype)
         assert sqnr_db(model, TARGET.runtime.load(result), samples) > least
+
+
+@pytest.mark.parametrize(("code", "dtype"), [("TANH", "int8"), ("TANH", "int16"), ("EXP", "int8")])
+def test_uint8_ends_meet_a_layer_of_any_type(code, dtype):
+    model, samples = case((code, "plain"))
+    ends = dict.fromkeys(("input_type", "output_type"), DType.uint8)
+    result = result_of(model, samples, TARGET, DType[dtype], **ends)
+    assert sqnr_db(model, TARGET.runtime.load(result), samples) > 24
