@@ -22,7 +22,7 @@ from pipeline.formats.flatbuffer.writer import chunks, serialize
 from pipeline.graph import Array, DType, Graph, Grid, Model, Operator, Tensor
 from pipeline.graph.arithmetic import round_onto
 from pipeline.graph.builder import Builder
-from pipeline.util.mapped import HELD_BYTES, scratch_file
+from pipeline.util.mapped import HELD_BYTES, path_of, scratch_file
 from pipeline.util.workers import interruptibly, thread_count
 
 # The threads share one interpreter if the weights take more than this.
@@ -61,7 +61,7 @@ class Session:
         weakref.finalize(self, file.close)
         file.writelines(chunks(model))
         file.flush()
-        return {"model_path": f"/dev/fd/{file.fileno()}"}
+        return {"model_path": path_of(file)}
 
     @staticmethod
     def simulating(

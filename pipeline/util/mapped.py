@@ -32,6 +32,11 @@ def scratch_file() -> IO[bytes]:
     return TemporaryFile(dir=_scratch)
 
 
+def path_of(file: IO[bytes]) -> str:
+    """A path by which this process can open a file again, even one without a name."""
+    return f"/dev/fd/{file.fileno()}"
+
+
 def map_file(file: IO[bytes]) -> mmap.mmap:
     """Map a file for reading, in a way that `release` knows of."""
     content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

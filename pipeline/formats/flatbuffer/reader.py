@@ -29,7 +29,7 @@ from pipeline.formats.flatbuffer.schema import (
 from pipeline.formats.flatbuffer.tables import children, strict
 from pipeline.formats.flatbuffer.tensors import TensorReader, decoded, listed
 from pipeline.graph import Array, Graph, Model, Operator, Options, Signature, Tensor
-from pipeline.util.mapped import HELD_BYTES, map_file
+from pipeline.util.mapped import HELD_BYTES, map_file, path_of
 
 Content = bytes | mmap.mmap | memoryview
 _LITERT_FIELDS = {circle: litert for litert, circle in CIRCLE_FIELDS.items()}
@@ -76,9 +76,9 @@ def _mapped(file: IO[bytes]) -> Model:
 def _copied(file: IO[bytes], scratch: Path) -> Model:
     try:
         with TemporaryFile(dir=scratch) as copy:
-            shutil.copyfileobj(file, copy, 2**20)
-            copy.flush()
-            return _mapped(copy) if copy.tell() else parse_model(b"")
+            # Between paths, the system copies without a detour through this process.
+            shutil.copyfile(path_of(file), path_of(copy))
+            return _mapped(copy) if copy.seek(0, 2) else parse_model(b"")
     except OSError as error:
         raise UserError(f"cannot copy it to {scratch} for the run: {error.strerror}.") from error
 

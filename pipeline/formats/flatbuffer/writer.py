@@ -1,6 +1,6 @@
 """Writes `.circle` and `.tflite` files without copying the weights."""
 
-import struct
+import hashlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from pipeline.errors import UserError
 from pipeline.formats.bundle import bundle_size, is_bundled
 from pipeline.formats.flatbuffer import ggml
 from pipeline.formats.flatbuffer.attachments import append_attachments, attachments_size
-from pipeline.formats.flatbuffer.buffers import ALIGNMENT, Buffers
+from pipeline.formats.flatbuffer.buffers import ALIGNMENT, Buffers, Packing
 from pipeline.formats.flatbuffer.packing import raw_bytes, stored_bytes
 from pipeline.formats.flatbuffer.schema import (
     CIRCLE_FIELDS,
@@ -35,7 +35,6 @@ from pipeline.graph import (
     Tensor,
     constant,
 )
-from pipeline.util.mapped import HELD_BYTES, release
 
 # A FlatBuffer ends at 2 GB. Past this many bytes of weights, buffers are stored by file offset.
 INLINE_LIMIT = 2**31 - 2**26
@@ -56,25 +55,25 @@ def serialize(model: Model) -> bytes:
 
 def file_size(model: Model) -> int:
     """Count the bytes that `write_model` writes, or those of the bundle that will hold them."""
-    size = sum(map(len, chunks(model))) + attachments_size(model.attachments)
+    tables, buffers = _laid_out(model)
+    size = len(tables) + buffers.size + attachments_size(model.attachments)
     return bundle_size(model.bundle, size) if model.bundle and is_bundled(model) else size
 
 
 def chunks(model: Model) -> Iterator[bytes | memoryview]:
-    """Yield the tables, then each buffer: aligned, and after its length."""
+    """Yield the model's file, less its attachments, without ever holding all of it."""
+    tables, buffers = _laid_out(model)
+    yield tables
+    yield from buffers.chunks()
+
+
+def _laid_out(model: Model) -> tuple[bytes, Buffers]:
     buffers = Buffers()
     tables = _Tables(model, buffers).finish()
-    # Offsets count from the file's start, so they must wait for the size of the tables.
-    yield tables if buffers.end < INLINE_LIMIT else _Tables(model, buffers).finish(len(tables))
-    end = 0
-    for start, content in zip(buffers.starts, buffers.contents, strict=True):
-        yield bytes(start - 4 - end) + struct.pack("<I", len(content) % 2**32)
-        for at in range(0, len(content), HELD_BYTES):
-            yield content[at : at + HELD_BYTES].data
-            release()
-        end = start + len(content)
-    # XNNPACK may read a little past the end of a buffer.
-    yield bytes(ALIGNMENT + -end % ALIGNMENT)
+    if buffers.end >= INLINE_LIMIT:
+        # Offsets count from the file's start, so they must wait for the size of the tables.
+        tables = _Tables(model, buffers).finish(len(tables))
+    return tables, buffers
 
 
 def _scales(weights: Tensor) -> Tensor:
@@ -108,8 +107,8 @@ class _Tables:
             # The builder measures from its end backwards, so what follows it is negative.
             b.table("Buffer", Data=4 - start)
             if self.buffers.end < INLINE_LIMIT
-            else b.table("Buffer", Offset=own_size + start, Size=len(content))
-            for start, content in zip(self.buffers.starts, self.buffers.contents, strict=True)
+            else b.table("Buffer", Offset=own_size + start, Size=size)
+            for start, size in zip(self.buffers.starts, self.buffers.sizes, strict=True)
         ]
         root = b.table(
             "Model",
@@ -188,7 +187,8 @@ class _Tables:
         elif "huffman" in extra:
             fields = {"Buffer": self.buffers.index(extra["huffman"]), "CompressionType": HUFFMAN}
         elif tensor.is_constant and tensor.dtype.bits == 4:
-            fields = {"Buffer": self.buffers.packed(lambda: stored_bytes(tensor), tensor.data)}
+            nibbles = Packing(partial(stored_bytes, tensor), (tensor.size + 1) // 2)
+            fields = {"Buffer": self.buffers.index(raw_bytes(tensor), nibbles)}
         elif tensor.is_constant:
             fields = {"Buffer": self.buffers.index(raw_bytes(tensor))}
         if scales is not None:
@@ -220,7 +220,9 @@ class _Tables:
             raise self.cannot_hold(f"blocks of {grid.block}")
         kind = next(name for name, dtype in ggml.TYPES.items() if dtype is tensor.dtype)
         encode = partial(ggml.encode, data, grid.scale, tensor.dtype)
-        return kind, {"Buffer": self.buffers.packed(encode, data, grid.scale)}
+        size = len(grid.scale) * ggml.block_bytes(tensor.dtype)
+        packing = Packing(encode, size, hashlib.sha256(grid.scale.tobytes()).digest())
+        return kind, {"Buffer": self.buffers.index(raw_bytes(tensor), packing)}
 
     def blockwise(self, tensor: Tensor, scales: int) -> Any:
         if tensor.dtype is not DType.int4:
