@@ -11,6 +11,7 @@ from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Model, Tensor, Trait
 from pipeline.graph.tensor import FLT_MAX
+from pipeline.util.mapped import release
 from pipeline.util.progress import track
 from pipeline.util.workers import each
 
@@ -71,6 +72,7 @@ def layer_errors(model: Model, quantized: Model, samples: Samples) -> list[Layer
 
 
 def _figures(expected: Array, actual: Array) -> tuple[float, ...]:
+    release()
     real, got = expected.reshape(-1), actual.reshape(-1)
     if real.size and not -FLT_MAX < real.min() <= real.max() < FLT_MAX:
         finite = np.abs(real) < FLT_MAX

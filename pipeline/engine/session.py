@@ -45,7 +45,7 @@ class Session:
         called = model.calling(replace(graph, outputs=tuple(self._fetched)))
         called = without_slow_blocks(called, delegate=delegate)
         self._blocks = {op.outputs[0] for op in called.main.operators if has_blocks(op)}
-        size = sum({id(t.data): t.bytes for t in called.tensors if t.is_constant}.values())
+        size = sum(tensor.bytes for tensor in called.tensors if tensor.is_constant)
         self._file = self._source(called, size)
         # Each interpreter packs its own copy of the weights. Threads take turns on a large one.
         shared = size > SHARED_BYTES and not (self._stateful or self._loops)
@@ -68,7 +68,10 @@ class Session:
         model: Model, graph: Graph | None = None, rounding: Mapping[Tensor, Grid] | None = None
     ) -> "Session":
         """Run any model, or one graph over its tensors, in float with rounding."""
-        return Session(lower(model.calling(graph or model.main), rounding), simulated=True)
+        from pipeline.engine.piecewise import in_pieces
+
+        lowered = lower(model.calling(graph or model.main), rounding)
+        return in_pieces(lowered) or Session(lowered, simulated=True)
 
     def run(self, inputs: Sequence[Array], *, resume: bool = False) -> list[Array]:
         """Run one sample. A stateful model starts afresh, or resumes this thread's last run."""
@@ -123,6 +126,11 @@ class Session:
         self.run(inputs)
         invoke: Callable[[], object] = self._local.interpreter.invoke
         return invoke
+
+    def unload(self) -> None:
+        """Free this thread's interpreter. The next run makes another."""
+        with self._turn:
+            vars(self._local).clear()
 
     def undelegated(self) -> list[Operator]:
         """The operators that XNNPACK leaves to the built-in kernels."""

@@ -6,7 +6,7 @@ XNNPACK runs all of these, so rounding costs a fraction of the float run, at any
 A dynamic-range operator keeps its integer weights, so that the real kernel rounds its input.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from pipeline.analysis.divisors import positive_divisors
@@ -16,6 +16,7 @@ from pipeline.graph.builder import Builder
 from pipeline.graph.operator import Activation
 from pipeline.rewrite.bias import with_bias
 from pipeline.rewrite.circle_ops import LOWERINGS
+from pipeline.util.mapped import Store
 
 # LiteRT's resolver has no version 1 of these.
 _FIRST_VERSION = {"BROADCAST_TO": 2}
@@ -24,27 +25,39 @@ _FIRST_VERSION = {"BROADCAST_TO": 2}
 def lower(model: Model, rounding: Mapping[Tensor, Grid] | None = None) -> Model:
     """Build the float model. `rounding` adds grids to float tensors; int32 ones do not clip."""
     dynamic = model.format.rounds_hybrid_inputs
-    graphs = tuple(_Lowering(graph, rounding or {}, dynamic).run() for graph in model.graphs)
+    store = Store()
+    graphs = tuple(_Lowering(x, rounding or {}, dynamic, store).run() for x in model.graphs)
     return with_bounded_loops(Model(graphs))
 
 
-def _as_float(tensor: Tensor) -> Tensor:
+def _as_float(tensor: Tensor, store: Store) -> Tensor:
     if not tensor.is_quantized:
         return replace(tensor, grid=None, recorded=None)
-    data = tensor.values if tensor.is_constant else None
+    data = store.keep(tensor.values) if tensor.is_constant else None
     return replace(tensor, dtype=DType.float32, data=data, grid=None, recorded=None)
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, rounding: Mapping[Tensor, Grid], dynamic: bool) -> None:
+    def __init__(
+        self, graph: Graph, rounding: Mapping[Tensor, Grid], dynamic: bool, store: Store
+    ) -> None:
         self.graph, self.b, self.dynamic = graph, Builder(), dynamic
-        self.floats = {t: _as_float(t) for t in graph.tensors if t.grid or t.recorded}
+        read = (
+            t for op in graph.operators for i, t in enumerate(op.inputs) if i not in self.kept(op)
+        )
+        needed = {*graph.activations, *graph.outputs, *read}
+        marked = (t for t in graph.tensors if t.grid or t.recorded)
+        self.floats = {t: _as_float(t, store) for t in marked if t in needed}
         own = {t: t.grid for t in graph.activations if t.grid and t.is_quantized}
         self.grids = {**own, **rounding}
         # A plan guards its divisors, so grids that only preview one do too.
         self.positive = positive_divisors(graph) & rounding.keys() if rounding else set()
         for tensor in [op.outputs[0] for op in graph.operators if self.stays_on_grid(op)]:
             del self.grids[tensor]
+
+    def kept(self, op: Operator) -> Container[int]:
+        """The positions of the weights that stay integers."""
+        return op.matrices if self.dynamic and op.macs and op.outputs[0].is_float else ()
 
     def stays_on_grid(self, op: Operator) -> bool:
         """Whether an operator only moves values that already lie on its output's grid."""
@@ -58,7 +71,7 @@ class _Lowering:
         self.round(inputs, self.graph.inputs)
         for op in self.graph.operators:
             outputs = tuple(self.before_rounding(tensor) for tensor in op.outputs)
-            kept = op.matrices if self.dynamic and op.macs and op.outputs[0].is_float else ()
+            kept = self.kept(op)
             operands = tuple(
                 t if i in kept else t and self.floats.get(t, t) for i, t in enumerate(op.inputs)
             )

@@ -158,5 +158,9 @@ class Model:
 
     def calling(self, graph: Graph) -> "Model":
         """Make a model that runs `graph`, with this one's other graphs for its IF and WHILE."""
-        calls = any(op.subgraphs for op in graph.operators)
-        return Model((graph, *self.graphs[1:]) if calls else (graph,), self.format)
+        if not any(op.subgraphs for op in graph.operators):
+            return Model((graph,), self.format)
+        # The other entries keep their numbers, but a runtime is not to load their weights.
+        idle = set(self.entries) - {index for op in self.operators for index in op.subgraphs}
+        others = [Graph((), (), ()) if at in idle else x for at, x in enumerate(self.graphs)]
+        return Model((graph, *others[1:]), self.format)

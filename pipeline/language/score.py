@@ -11,7 +11,7 @@ from pipeline.config.language import LANGUAGE
 from pipeline.engine.score import decibels
 from pipeline.engine.session import Session
 from pipeline.errors import UserError
-from pipeline.graph import Array, Graph, Model, Tensor
+from pipeline.graph import Array, Model, Tensor
 from pipeline.language.divergence import divergence, log_probabilities
 from pipeline.language.interface import Entry, interface_of
 from pipeline.language.program import Program
@@ -114,9 +114,8 @@ class LanguageScorer:
         self, model: Model, entry: Entry, runtime: Runtime, label: str
     ) -> Callable[[dict[Tensor, Array]], dict[Tensor, Array]]:
         """Load one entry graph, and time it."""
-        graph, empty = entry.graph, Graph((), (), ())
-        others = (empty if at in model.entries else x for at, x in enumerate(model.graphs))
-        session = runtime.load(model.with_graphs(others).calling(graph))
+        graph = entry.graph
+        session = runtime.load(model.calling(graph))
         first = entry.feed(self.texts[0][: entry.length])
         self._time(session, [first[tensor] for tensor in graph.inputs], label)
 

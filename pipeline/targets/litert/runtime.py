@@ -1,13 +1,16 @@
 """Runs results on XNNPACK, LiteRT's default, and tries them on its built-in kernels."""
 
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from pipeline.engine.latency import least_seconds
+from pipeline.engine.piecewise import in_pieces
 from pipeline.engine.score import Scorer
 from pipeline.engine.session import Session, load_file
+from pipeline.engine.simulation import lower
 from pipeline.errors import UserError
 from pipeline.formats.samples import Sample, Samples
 from pipeline.graph import Format, Model, Trait
@@ -62,11 +65,17 @@ class Interpreters(Runtime):
         return str(gap) if gap else None
 
     def latency(self, result: Model, source: Model, sample: Sample) -> Latency | None:
-        load_source = Session if source.format is Format.tflite else Session.simulating
-        sessions = Session(result), load_source(source)
-        calls = [session.repeater(sample) for session in sessions]
-        ours, theirs = (1e3 * seconds for seconds in least_seconds(calls, TIMED_SECONDS))
-        return Latency(ours, theirs, theirs / ours, list(map(repr, sessions[0].undelegated())))
+        session = Session(result)
+        source = source if source.format is Format.tflite else lower(source)
+        if pieces := in_pieces(source):
+            calls = chain([session.repeater(sample)], pieces.repeaters(sample))
+            own, *parts = (least_seconds([call], TIMED_SECONDS)[0] for call in calls)
+            seconds = [own, sum(parts)]
+        else:
+            both = [x.repeater(sample) for x in (session, Session(source))]
+            seconds = least_seconds(both, TIMED_SECONDS)
+        ms, float_ms = (1e3 * x for x in seconds)
+        return Latency(ms, float_ms, float_ms / ms, list(map(repr, session.undelegated())))
 
 
 def _has_custom_operators(model: Model) -> bool:
