@@ -40,6 +40,7 @@ class Tuning:
     gate_gain: float = 0.1  # Noise in a gate, which saturates, counts for this share.
     crowded_share: float = 0.4  # A gate pays if a typical channel has this share of the range.
     excite_quantile: float = 0.1  # In squeeze-and-excite, this channel quantile is typical.
+    smoothed_quantile: float = 0.9  # Smoothing shrinks only the channels above this quantile.
     gate_growth: float = 0.08  # Gates may add this share to the file's size.
     min_gate_bytes: int = 4096  # Gates may add this many bytes even to a tiny model.
     gate_samples: int = 4  # Gates are ranked on this many samples.

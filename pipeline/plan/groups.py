@@ -37,6 +37,17 @@ def groups_of(recipe: Recipe, mode: Mode) -> list[Group]:
         for value in plan.data(op).values() if op in plan.kernels else ():
             if not value.tensor.is_constant and value.tensor not in exact:
                 forms.setdefault(value.tensor, value)
+    # So is what a wide operator gives, on the readers' coarser grid.
+    for tensor, made in forms.items():
+        read = [
+            v for op in graph.consumers[tensor] for v in plan.uses[op] if v and v.tensor is tensor
+        ]
+        if (
+            read
+            and tensor not in graph.outputs
+            and all(v.dtype.bits < made.dtype.bits for v in read)
+        ):
+            forms[tensor] = read[0]
     members = {tensor: [tensor] for tensor in forms}
     for op in graph.operators:
         if op in plan.kernels and plan.kernels[op].tie and op.outputs[0] in forms:

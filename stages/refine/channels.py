@@ -31,6 +31,17 @@ class Channels:
         sides[:, ~awake] = np.median(sides[:, awake], 1, keepdims=True) if awake.any() else 1
         return sides
 
+    def floored(self, tensors: Iterable[Tensor]) -> "Channels":
+        """Count most of these tensors' channels as equal: a quiet one may wake on a new sample."""
+        chosen, tables = [t for t in tensors if t in self.usual], []
+        for table in (self.extremes, self.usual):
+            tables.append(dict(table))
+            for tensor in chosen:
+                sizes = np.abs(table[tensor])
+                floors = np.quantile(sizes, TUNING.smoothed_quantile, axis=1, keepdims=True)
+                tables[-1][tensor] = np.copysign(np.maximum(sizes, floors), table[tensor])
+        return Channels(*tables)
+
 
 def with_channels(graph: Graph) -> list[Tensor]:
     return [

@@ -58,6 +58,8 @@ def equalize(recipe: Recipe, channels: Channels) -> Recipe:
     groups = ScaleGroups(recipe.model, set(channels.extremes), _rooms(recipe, channels))
     if not groups.ids:
         return recipe
+    smoothing = (op for op in groups.absorbing if op.operands[1].name == SMOOTHING)
+    channels = channels.floored(t for op in smoothing for t in (op.operands[0], op.outputs[0]))
     factors = _factors(_noises(groups, channels, recipe.scheme.default), groups.ceilings())
     scales = groups.spread(factors)
     changes = {op: [_absorbed(op, scales)] for op in groups.absorbing}
