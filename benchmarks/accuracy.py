@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 from benchmarks import command, corpus
 from benchmarks.processes import ours
@@ -105,23 +105,40 @@ def ablation(folder: Path) -> Rows:
         yield [label, *(f"{ratio:.2f}" for ratio in (*ratios, geometric_mean(ratios)))]
 
 
+def seeds(folder: Path) -> Rows:
+    """`target=circle solver=none` with three seeds: our MAE over ONE's"""
+    names, means = _models("one uint8"), []
+    yield ["Seed", *names, "geometric mean"]
+    for seed in range(3):
+        job = f"{PLAIN} target=circle" + f" seed={seed}" * bool(seed)
+        ratios = [_ratio(folder, name, job, "one uint8") for name in names]
+        means.append(geometric_mean(ratios))
+        yield [str(seed), *(f"{ratio:.2f}" for ratio in ratios), f"{means[-1]:.3f}"]
+    yield ["mean", *[""] * len(names), f"{fmean(means):.3f}"]
+
+
 def wide(folder: Path) -> Rows:
     """At the error of ONE's cheaper bisection: the wide share, and our test MAE over ONE's"""
-    yield ["Model", "ONE", "Default steps", "Error", "The solver alone", "Error"]
+    yield ["Model", "ONE", "Default steps", "Error", "The solver alone", "Error", "By seed"]
     borders, rows = "target=circle quantize.input_type=uint8 quantize.output_type=uint8", []
+    kinds = [f"{borders} seed={seed}" for seed in range(5)], ["experiment=one solver=sensitivity"]
     for name in _models("one bisection front"):
         sides = (corpus.baselines()[name, f"one bisection {side}"] for side in ("front", "back"))
         theirs = min(sides, key=lambda side: side["wide_mac_share"])
+        goal = f"solver.max_error={theirs['calibration_mae']} dump.min_sqnr_db=null"
+        found = [[_judged(folder, name, f"{job} {goal}") for job in jobs] for jobs in kinds]
         row = [theirs["wide_mac_share"]]
-        for job in (borders, "experiment=one solver=sensitivity"):
-            goal = f"solver.max_error={theirs['calibration_mae']} dump.min_sqnr_db=null"
-            found = _judged(folder, name, f"{job} {goal}")
-            row += found["wide_mac_share"], found["mae"] / theirs["mae"]
+        for runs in found:
+            row += (
+                fmean(x["wide_mac_share"] for x in runs),
+                fmean(x["mae"] for x in runs) / theirs["mae"],
+            )
         rows.append(row)
-        yield [name, *(f"{x:.2f}" for x in row)]
+        shares = " ".join(f"{x['wide_mac_share']:.2f}" for x in found[0])
+        yield [name, *(f"{x:.2f}" for x in row), shares]
     joins = sum, sum, geometric_mean, sum, geometric_mean
     totals = zip(joins, zip(*rows, strict=True), strict=True)
-    yield ["sum, or geometric mean", *(f"{join(column):.3f}" for join, column in totals)]
+    yield ["sum, or geometric mean", *(f"{join(column):.3f}" for join, column in totals), ""]
 
 
 def defaults(folder: Path) -> Rows:
@@ -139,4 +156,4 @@ def defaults(folder: Path) -> Rows:
 
 
 if __name__ == "__main__":
-    command.run(__doc__, parity, refined, ablation, wide, defaults)
+    command.run(__doc__, parity, refined, seeds, ablation, wide, defaults)

@@ -2,28 +2,45 @@
 
 import argparse
 import compileall
+import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from benchmarks.corpus import ROOT
 
+PAGE = ROOT / "docs/benchmarks.md"
 Section = Callable[[Path], Iterable[Sequence[str]]]
 """From a scratch folder to the rows of a table, its header first. Its docstring is the title."""
 
 
-def print_table(rows: Iterable[Sequence[str]]) -> None:
-    for number, row in enumerate(rows):
-        print(f"| {' | '.join(row)} |", flush=True)
-        if number == 0:
-            print("|" + "---|" * len(row))
+def print_table(rows: Iterable[Sequence[str]]) -> str:
+    """Print each row as it comes, and return the whole table."""
+    lines = []
+    for row in rows:
+        rule = "" if lines else "\n|" + "---|" * len(row)
+        lines.append(f"| {' | '.join(row)} |{rule}\n")
+        print(lines[-1], end="", flush=True)
+    return "".join(lines)
+
+
+def write_table(section: str, table: str) -> None:
+    """Put a table in place of the first one under the heading that names its section."""
+    text = PAGE.read_text(encoding="utf-8")
+    found = re.search(rf"^#.*\(`{section}`\)\n(?:[^|#].*\n|\n)*((?:\|.*\n)+)", text, re.MULTILINE)
+    if found is None:
+        sys.exit(f"{PAGE} has no table under a heading that ends in (`{section}`).")
+    PAGE.write_text(text[: found.start(1)] + table + text[found.end(1) :], encoding="utf-8")
 
 
 def run(description: str | None, *sections: Section) -> None:
     by_name = {section.__name__: section for section in sections}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(by_name)}; all by default")
-    chosen = parser.parse_args().sections or list(by_name)
+    parser.add_argument("--write", action="store_true", help=f"put the tables into {PAGE.name}")
+    arguments = parser.parse_args()
+    chosen = arguments.sections or list(by_name)
     if unknown := set(chosen) - set(by_name):
         parser.error(f"there is no section {', '.join(unknown)}")
     for package in ("pipeline", "stages"):
@@ -31,4 +48,6 @@ def run(description: str | None, *sections: Section) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name in chosen:
             print(f"\n{name}: {by_name[name].__doc__}\n")
-            print_table(by_name[name](Path(folder)))
+            table = print_table(by_name[name](Path(folder)))
+            if arguments.write:
+                write_table(name, table)
