@@ -28,12 +28,13 @@ class Transformer:
     length: int = 16
     tied: bool = True
     softcap: float | None = None
+    prefill_logits: bool = False
 
     def with_cache(self) -> Model:
         """A model with the signatures `prefill_<length>` and `decode`."""
         bodies, weights = list[Graph](), _Weights()
         prefill, decode = (_Graph(self, weights, n, bodies) for n in (self.length, 1))
-        sides = {f"prefill_{self.length}": prefill.cached(logits=False)}
+        sides = {f"prefill_{self.length}": prefill.cached(logits=self.prefill_logits)}
         sides["decode"] = decode.cached(logits=True)
         graphs = [Graph(*(tuple(x.values()) for x in ends), ops) for *ends, ops in sides.values()]
         signatures = tuple(

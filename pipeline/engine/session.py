@@ -35,6 +35,8 @@ _FAULTS = RuntimeError, ValueError, MemoryError
 class Session:
     """Runs a model on real values, whatever the types of its inputs and outputs."""
 
+    _threads = 1
+
     def __init__(self, model: Model, *, delegate: bool = True, simulated: bool = False) -> None:
         """Run a LiteRT model as it is, on XNNPACK or on the built-in kernels."""
         graph = self.graph = model.main
@@ -119,10 +121,14 @@ class Session:
             outputs[tensor] = grid.real(values) if grid else values
         return [t.values if t.is_constant else outputs[t] for t in self.graph.outputs]
 
-    def repeater(self, inputs: Sequence[Array]) -> Callable[[], object]:
-        """Run one sample, and return a call that runs it again with nothing copied or checked."""
+    def use_one_thread(self) -> None:
+        """Keep each run on the thread that calls it, even a large model's, so it can be timed."""
         if self._threads > 1:
             self._threads, self._local = 1, SimpleNamespace()
+
+    def repeater(self, inputs: Sequence[Array]) -> Callable[[], object]:
+        """Run one sample, and return a call that runs it again with nothing copied or checked."""
+        self.use_one_thread()
         self.run(inputs)
         invoke: Callable[[], object] = self._local.interpreter.invoke
         return invoke

@@ -60,7 +60,7 @@ class Program:
         if decode:
             self.caches = {decode.caches[x][0]: made for x, (_, made) in prefill.caches.items()}
             tail = _needed(decode.graph.operators, [hidden], self.links)
-            read = {t for op in tail for t in op.operands}
+            read = {hidden, *(t for op in tail for t in op.operands)}
             given = [t for t in dict.fromkeys((*self.links, *decode.graph.inputs)) if t in read]
             sources = (self.links.get(t) or self.caches.get(t) for t in given)
             tail.insert(0, Operator(HANDOVER, tuple(filter(None, sources)), tuple(given)))
@@ -152,10 +152,12 @@ def _links(prefill: Entry, decode: Entry) -> dict[Tensor, Tensor]:
     Without such pairs, the whole decode graph runs for each position, which is only slower.
     """
     twins = {address(op.weights): op for op in prefill.graph.operators if is_product(op)}
-    shared = [
-        op for op in decode.graph.operators if is_product(op) and address(op.weights) in twins
-    ]
-    pairs = [(op.data_input, twins[address(op.weights)].data_input) for op in shared[-1:]]
+    pairs = [
+        (op.data_input, same.data_input)
+        for op in filter(is_product, decode.graph.operators)
+        if (same := twins.get(address(op.weights)))
+        if same.data_input.size == prefill.length * op.data_input.size
+    ][-1:]
     links: dict[Tensor, Tensor] = {}
     for _ in range(_NORM_DEPTH):
         earlier: list[tuple[Tensor, Tensor]] = []

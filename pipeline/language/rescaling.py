@@ -25,7 +25,7 @@ from pipeline.language.program import Program, Site, is_product
 from pipeline.language.rounding import decoded
 from pipeline.language.stream import Stream, advance
 from pipeline.run.cache import Arrays
-from pipeline.util.mapped import Store, release
+from pipeline.util.mapped import Store
 from pipeline.util.progress import track
 from pipeline.util.workers import each
 
@@ -74,10 +74,8 @@ def rescaled(model: Model, program: Program, factors: Arrays) -> Model:
         for number, values in factors.items()
         for op in program.sites[int(number)].products
     }
-    store, scaled = Store(), dict[int, Array]()
-    for key, values in by_weight.items():
-        scaled[key] = store.keep(program.weights[key].values * values)
-        release()
+    store = Store()
+    scaled = {key: store.product(program.weights[key].values, x) for key, x in by_weight.items()}
     return model.with_graphs(_rescaled(model, graph, by_weight, scaled) for graph in model.graphs)
 
 

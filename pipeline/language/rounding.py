@@ -17,11 +17,11 @@ from pipeline.language.options import Modes
 from pipeline.language.program import Program, Site
 from pipeline.language.stream import Stream, advance, spread_positions
 from pipeline.language.texts import some_of
-from pipeline.plan.weights import by_slices, kept_in, round_weights
+from pipeline.plan.weights import by_slices, kept_in, require_roundable, round_weights
 from pipeline.rounding.gptq import Compensator
 from pipeline.rounding.recipes import Memo, weights_as_arrays, weights_from_arrays
 from pipeline.run.cache import Arrays
-from pipeline.util.mapped import Store
+from pipeline.util.mapped import Store, trim
 from pipeline.util.progress import track
 from pipeline.util.workers import each
 
@@ -40,6 +40,7 @@ def compensated(
     """
     if compensator is None:
         return round_weights(weights, mode.encoding, 0, relative=True)
+    require_roundable(weights, mode.block)
     integers, rows_of = np.empty(weights.shape, mode.weights.numpy), wanted or weights.rows
 
     def round_slice(rows: slice) -> Array:
@@ -101,6 +102,7 @@ def rounded_in_order(
     program, store, done = early.program, Store(), dict[int, Tensor]()
     exact, seen = (Stream.of(program, texts, decoded) for _ in range(2))
     choice = [str(modes.get(key)) for key in program.weights]
+    trim()
     left = [key for key, mode in modes.items() if mode.weights.bits <= 8]
 
     def settle(keys: list[int], compute: Callable[[], list[Tensor]]) -> None:

@@ -20,13 +20,13 @@ from pipeline.language.texts import Texts
 from pipeline.rounding.recipes import Memo
 from pipeline.run.cache import Arrays
 from pipeline.targets import Runtime
-from pipeline.util.mapped import Store, release
+from pipeline.util.mapped import Store, release, trim
 from pipeline.util.progress import track
 from pipeline.util.workers import each
 
 Predict = Callable[[int], Array]
 """Gives the logits at a sample's scored positions."""
-_TIMED_RUNS = 3
+_TIMED_RUNS = 4
 
 
 def scored_positions(count: int) -> Array:
@@ -55,6 +55,8 @@ class LanguageScorer:
 
         def compare(index: int) -> list[float]:
             expected = logits_of(self.program, self._hidden[str(index)])
+            if not np.isfinite(expected).all():
+                raise UserError("The float model's logits are not finite on the samples. Mend it.")
             if (actual := predict(index)).shape != expected.shape:
                 raise UserError(
                     f"The model scores {actual.shape[-1]} tokens, and the float model "
@@ -114,6 +116,7 @@ class LanguageScorer:
         self, model: Model, entry: Entry, runtime: Runtime, label: str
     ) -> Callable[[dict[Tensor, Array]], dict[Tensor, Array]]:
         """Load one entry graph, and time it."""
+        trim()
         graph = entry.graph
         session = runtime.load(model.calling(graph))
         first = entry.feed(self.texts[0][: entry.length])
@@ -126,10 +129,11 @@ class LanguageScorer:
         return call
 
     def _time(self, session: Session, inputs: Sequence[Array], label: str) -> None:
-        again, seconds = session.repeater(inputs), []
+        session.use_one_thread()
+        seconds = []
         for _ in range(_TIMED_RUNS):
             started = time.perf_counter()
-            again()
+            session.run(inputs)
             seconds.append(time.perf_counter() - started)
         self.latency[label] = 1e3 * min(seconds)
 

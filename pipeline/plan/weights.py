@@ -90,7 +90,7 @@ def by_slices(work: Callable[[slice], Result], values: Array, size: int = 0) -> 
     slices, results = [slice(at, at + step) for at in range(0, len(values), step)], []
     for count, result in enumerate(each(work, slices), 1):
         results.append(result)
-        if count * size * values.itemsize % HELD_BYTES == 0:
+        if count % max(HELD_BYTES // (size * values.itemsize), 1) == 0:
             release()
     return results
 

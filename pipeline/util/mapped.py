@@ -1,7 +1,10 @@
 """Keeps large arrays in mapped files, so that memory does not follow the size of a model."""
 
+import ctypes
+import gc
 import mmap
 import threading
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
@@ -53,6 +56,14 @@ def release() -> None:
             content.madvise(mmap.MADV_DONTNEED)
 
 
+def trim() -> None:
+    """Give freed memory back to the system, which glibc otherwise keeps for each thread."""
+    gc.collect()
+    release()
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
 class Store:
     """Holds finished arrays: in memory while it has room, and then in scratch files."""
 
@@ -66,19 +77,33 @@ class Store:
 
     def keep(self, values: NDArray[Any]) -> NDArray[Any]:
         """Return the array, or an equal one on disk that cannot be changed."""
-        size = values.nbytes
+        return self._kept(values, lambda: values, [values])
+
+    def product(self, matrix: NDArray[Any], factors: NDArray[Any]) -> NDArray[Any]:
+        """Keep a matrix times some factors, without ever holding a large one whole."""
+
+        def slices() -> Iterator[NDArray[Any]]:
+            for rows in np.array_split(matrix, 1 + matrix.nbytes // HELD_BYTES):
+                yield rows * factors
+                release()
+
+        return self._kept(matrix, lambda: matrix * factors, slices())
+
+    def _kept(
+        self, like: NDArray[Any], whole: Callable[[], NDArray[Any]], parts: Iterable[NDArray[Any]]
+    ) -> NDArray[Any]:
+        size = like.nbytes
         with self._lock:
             if size <= self._room or size < _LEAST_SPILLED_BYTES:
                 self._room -= size
-                return values
+                return whole()
             if self._file is None or self._file.tell() + size > len(self._content):
                 self.__del__()
                 self._file = scratch_file()
                 self._file.truncate(max(size, _FILE_BYTES))
                 self._content: mmap.mmap = map_file(self._file)
             start = self._file.tell()
-            self._file.write(np.ascontiguousarray(values).data)
+            self._file.writelines(np.ascontiguousarray(x, like.dtype).data for x in parts)
             self._file.write(bytes(-size % 64))
             self._file.flush()
-            kept = np.frombuffer(self._content, values.dtype, values.size, start)
-        return kept.reshape(values.shape)
+            return np.frombuffer(self._content, like.dtype, like.size, start).reshape(like.shape)

@@ -16,6 +16,7 @@ from pipeline.language.score import LanguageScorer
 from pipeline.language.texts import Texts
 from pipeline.run.cache import Arrays
 from pipeline.targets import Target
+from pipeline.util.mapped import trim
 from stages.dump.result import Dump, judge
 from stages.dump.written import Written
 
@@ -49,4 +50,5 @@ class LanguageDump(Dump):
                 "solver.max_bytes, set solver.max_kl, or accept the result with "
                 f"dump.min_sqnr_db={math.floor(reached)}."
             )
+        trim()
         judge(written, path)

@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.engine.latency import least_seconds
 from pipeline.engine.piecewise import in_pieces
 from pipeline.engine.score import Scorer
-from pipeline.engine.session import Session, load_file
+from pipeline.engine.session import SHARED_BYTES, Session, load_file
 from pipeline.engine.simulation import lower
 from pipeline.errors import UserError
 from pipeline.formats.samples import Sample, Samples
@@ -53,7 +53,7 @@ class Interpreters(Runtime):
             # XNNPACK copies the weights, which proves nothing if no kernel reads integers.
             computing = (op for op in result.operators if not op.has(Trait.CONVERTS))
             if any(tensor.is_quantized for op in computing for tensor in op.operands):
-                load_file(path, delegate=True)
+                _load_on_xnnpack(path, result)
             # A few samples can differ by chance, so all of them must confirm it.
             suspect = samples and _difference(reference, result, samples.spread(TRIAL_SAMPLES))
             gap = _difference(reference, result, samples) if samples and suspect else None
@@ -76,6 +76,15 @@ class Interpreters(Runtime):
             seconds = least_seconds(both, TIMED_SECONDS)
         ms, float_ms = (1e3 * x for x in seconds)
         return Latency(ms, float_ms, float_ms / ms, list(map(repr, session.undelegated())))
+
+
+def _load_on_xnnpack(path: Path, result: Model) -> None:
+    """Each signature packs its own copy of the weights, so those of a large file take turns."""
+    if len(result.entries) == 1 or path.stat().st_size <= SHARED_BYTES:
+        load_file(path, delegate=True)
+        return
+    for index in result.entries:
+        Session(result.calling(result.graphs[index])).undelegated()
 
 
 def _has_custom_operators(model: Model) -> bool:

@@ -34,7 +34,10 @@ def streamed(model, texts=TEXTS):
     return logits_of(program, np.concatenate(hidden))
 
 
-@pytest.mark.parametrize("sizes", [TINY, replace(TINY, layers=1, tied=False, softcap=3.0)])
+@pytest.mark.parametrize(
+    "sizes",
+    [TINY, replace(TINY, layers=1, tied=False, softcap=3.0), replace(TINY, prefill_logits=True)],
+)
 @pytest.mark.parametrize("length", [TINY.length, 5])
 def test_streams_give_what_decoding_does(tmp_path, sizes, length):
     write_model(sizes.with_cache(), tmp_path / "lm.tflite")
@@ -68,6 +71,7 @@ def test_a_store_moves_to_disk_when_it_is_full(monkeypatch):
     arrays = [np.full((100, 100), at, np.float32).T for at in range(8)]
     store = Store(50_000)
     kept = list(map(store.keep, arrays))
+    assert np.array_equal(store.product(arrays[3], arrays[2][0]), 6 + arrays[0])
     del store
     assert [x is y for x, y in zip(arrays, kept, strict=True)] == [True] + [False] * 7
     assert np.array_equal(kept, arrays)
