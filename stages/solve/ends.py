@@ -23,8 +23,10 @@ def with_needed_ends(search: Search, *, inputs: bool, outputs: bool) -> Search:
         for at, tensor in enumerate(ends)
         if (inputs if at < count else outputs) and tensor.is_float and given[at] is DType.int8
     ]
+    if scheme.target.io_type is not DType.int8 or not free or 16 not in search.levels:
+        return search
     # ONE's goal is relative to the widest model, so any ends can meet it.
-    if not (free and search.goal and 16 in search.levels) or isinstance(search.goal, ErrorRatio):
+    if not search.goal or isinstance(search.goal, ErrorRatio):
         return search
     if search.meets(search.uniform(search.narrow), deployed=False):
         return search

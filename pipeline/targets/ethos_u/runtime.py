@@ -117,11 +117,15 @@ class Vela(Runtime):
         numbered = model.rewired({t: replace(t, name=name) for t, name in numbers.items()})
         made, said = _compiled(self.settings, serialize(numbered))
         left, reasons = {x for x in made.operators if x[0] != _NPU}, dict(_REASON.findall(said))
-        names = ((op, numbers[op.outputs[0]] if op.outputs else "") for op in model.operators)
+        keys = {
+            op: (op.label, numbers[op.outputs[0]] if op.outputs else "") for op in model.operators
+        }
+        # Where Vela has renamed an output, each operator of that type may be the one.
+        renamed = {label for label, _ in left - set(keys.values())}
         return {
             op: reasons.get(name, "no reason given").strip()
-            for op, name in names
-            if (op.label, name) in left
+            for op, (label, name) in keys.items()
+            if (label, name) in left or label in renamed
         }
 
     def require_npu(self, model: Model) -> dict[Operator, str]:

@@ -16,6 +16,7 @@ from pipeline.targets.tflm.operators import refuse_missing
 from pipeline.targets.tflm.rewrites import (
     clamps_to_bounds,
     drop_flattening,
+    fold_ranks,
     pad_before_batching,
     split_deep_transposes,
     split_long_joins,
@@ -39,6 +40,7 @@ class Tflm(Embedded):
     kernels = KERNELS
     levels = {mode.level: mode for mode in (INT8_W4, INT8, INT16, FLOAT)}
     rewrites = (
+        fold_ranks,
         *Embedded.rewrites,
         clamps_to_bounds,
         tiles_to_joins,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from pipeline.engine.folding import fold_constants
 from pipeline.errors import UserError
 from pipeline.graph import DType, Format, Granularity, Model, Operator
 from pipeline.rewrite.base import Rewrite
@@ -11,7 +10,6 @@ from pipeline.targets.target import Target
 from pipeline.targets.tflm.rewrites import (
     arithmetic_to_products,
     fix_sizes,
-    fold_shapes,
     ordered_gathers_to_reshapes,
     selects_to_v2,
 )
@@ -27,8 +25,6 @@ class Embedded(Target):
     io_types = LiteRT.io_types
     rewrites: tuple[Rewrite, ...] = (
         fix_sizes,
-        fold_shapes,
-        fold_constants,
         arithmetic_to_products,
         selects_to_v2,
         ordered_gathers_to_reshapes,
@@ -43,6 +39,12 @@ class Embedded(Target):
                 f"The model has {len(model.entries)} entry points, and target={self.name} runs "
                 "only the first. Export each signature as a model of its own."
             )
+        for tensor in model.main.inputs:
+            if -1 in (sizes := tensor.shape_signature or ())[1:]:
+                raise UserError(
+                    f"The input {tensor.name!r} has the dynamic shape {list(sizes)}, and "
+                    f"target={self.name} needs a static one. Give it in model.input_shapes."
+                )
 
     def check_requantized(self, model: Model) -> None:
         raise UserError(f"target={self.name} has no uint8 kernels. Use target=litert.")

@@ -29,6 +29,8 @@ METHODS = {
 _MOST_AXES = {"L2_NORMALIZATION": 4, "STRIDED_SLICE": 4}
 _MOST_AXES |= dict.fromkeys(("BROADCAST_TO", "PAD", "PADV2", "SLICE", "TRANSPOSE"), 5)
 _MOST_AXES_OF_ANY = 6
+MOST_JOINED = 10
+"""The inputs of a CONCATENATION."""
 
 
 def resolver_methods(model: Model) -> list[str]:
@@ -45,8 +47,17 @@ def refuse_missing(operators: list[Operator]) -> None:
             "or leave it to the application."
         )
     for op in operators:
-        most = _MOST_AXES.get(op.code, _MOST_AXES_OF_ANY)
-        if any(len(tensor.shape) > most for tensor in (*op.operands, *op.outputs)):
-            raise UserError(f"TFLM runs {op} on at most {most} axes. Reshape its tensors.")
-        if op.info.table is not None and op.weights.dtype not in (DType.float32, DType.int8):
-            raise UserError(f"TFLM runs {op} on float32 or int8, not on {op.weights.dtype}.")
+        if form := _missing_form(op):
+            raise UserError(f"TFLM cannot run {op} {form}. Replace that in the model.")
+
+
+def _missing_form(op: Operator) -> str | None:
+    most = _MOST_AXES.get(op.code, _MOST_AXES_OF_ANY)
+    if any(len(tensor.shape) > most for tensor in (*op.operands, *op.outputs)):
+        return f"on more than {most} axes"
+    if op.info.table is not None and op.weights.dtype not in (DType.float32, DType.int8):
+        return f"on {op.weights.dtype} values"
+    if op.code == "CONCATENATION" and len(op.operands) > MOST_JOINED:
+        return f"on more than {MOST_JOINED} tensors"
+    amounts = op.operands[2] if op.code == "SPACE_TO_BATCH_ND" else None
+    return "with padding" if amounts and (amounts.data is None or amounts.data.any()) else None

@@ -6,30 +6,33 @@ from dataclasses import replace
 
 import numpy as np
 
+from pipeline.engine.static_shapes import with_input_shapes
 from pipeline.graph import DType, Grid, Model, Operator, Tensor, Trait, constant
 from pipeline.graph.builder import Builder
 from pipeline.graph.match import Matcher, require
 from pipeline.graph.operator import Activation
 from pipeline.rewrite.base import Changes, each_match
+from pipeline.targets.tflm.operators import MOST_JOINED
 
-_MOST_JOINED = 10
 _MOST_TRANSPOSED_AXES = 5
 _CLAMPS = {"RELU_0_TO_1": (0.0, 1.0), "RELU_N1_TO_1": (-1.0, 1.0)}
 
 
 def fix_sizes(model: Model) -> Model:
-    """TFLM never resizes a tensor, so a dynamic size is the one that the file stores."""
+    """TFLM never resizes a tensor, so a dynamic batch is the one that the file stores."""
+    reads_shapes = any(op.has(Trait.READS_SHAPE) for op in model.operators)
+    if reads_shapes or any(tensor.is_dynamic for tensor in model.main.inputs):
+        model = with_input_shapes(model, {tensor: tensor.shape for tensor in model.main.inputs})
     dynamic = [tensor for tensor in model.tensors if tensor.is_dynamic]
     return model.rewired({t: replace(t, shape_signature=None) for t in dynamic})
 
 
 @each_match
-def fold_shapes(match: Matcher, op: Operator) -> Changes:
-    """SHAPE or RANK     =>     a constant, which a RESHAPE hands on"""
-    require(op.has(Trait.READS_SHAPE) and not op.operands[0].is_dynamic)
-    shape, made, b = op.operands[0].shape, op.outputs[0], Builder(op.layer)
-    known = constant(made.name, shape if op.code == "SHAPE" else len(shape), made.dtype)
-    b.reshape(known, known.shape, into=made)
+def fold_ranks(_: Matcher, op: Operator) -> Changes:
+    """RANK     =>     RESHAPE of a constant, which may then be an output"""
+    require(op.code == "RANK")
+    made, b = op.outputs[0], Builder(op.layer)
+    b.reshape(constant(made.name, len(op.operands[0].shape), made.dtype), (), into=made)
     return {op: b.operators}
 
 
@@ -92,7 +95,7 @@ def tiles_to_joins(_: Matcher, op: Operator) -> Changes:
 @each_match
 def split_long_joins(_: Matcher, op: Operator) -> Changes:
     """CONCATENATION of more than 10 tensors     =>     a tree of them"""
-    require(op.code == "CONCATENATION" and len(op.operands) > _MOST_JOINED)
+    require(op.code == "CONCATENATION" and len(op.operands) > MOST_JOINED)
     require(op.activation is Activation.NONE)
     b = Builder(op.layer)
     _joined(b, op.operands, op.option("axis", 0), into=op.outputs[0])
@@ -102,7 +105,7 @@ def split_long_joins(_: Matcher, op: Operator) -> Changes:
 def _joined(b: Builder, parts: Sequence[Tensor], axis: int, into: Tensor | None = None) -> Tensor:
     if len(parts) == 1:
         return parts[0]
-    size = math.ceil(len(parts) / _MOST_JOINED)
+    size = math.ceil(len(parts) / MOST_JOINED)
     groups = [tuple(parts[at : at + size]) for at in range(0, len(parts), size)]
     made = {group: _joined(b, group, axis) for group in dict.fromkeys(groups)}
     return _typed(b, b.concatenate([made[group] for group in groups], axis, into), parts[0].dtype)

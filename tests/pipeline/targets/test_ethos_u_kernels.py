@@ -20,6 +20,7 @@ CPU = {
     *(
         "STRIDED_SLICE",
         "RANK",
+        "SHAPE",
         "TOPK_V2",
         ("GATHER", "plain"),
         ("GATHER_ND", "plain"),

@@ -12,6 +12,7 @@ from pipeline.formats.flatbuffer.writer import write_model
 from pipeline.targets.tflm import arena, interpreter
 from pipeline.util.child import ChildFailure, in_child
 from tests.support.embedded import needs_tflm
+from tests.support.kernel_cases import CASES, CaseNet
 from tests.support.nets import RELU, Net, classifier
 
 PRESET = "experiment=microcontroller", "refine=none", "dump.layer_errors=false"
@@ -129,3 +130,22 @@ def test_an_operator_that_stays_float_is_refused_by_the_preset(run, tmp_path):
     with pytest.raises(UserError, match="would stay float32 on target=tflm: EXP"):
         run(*files, *PRESET)
     assert np.isfinite(run(*files, "target=tflm", "experiment=fast").sqnr)
+
+
+def test_a_dynamic_size_must_be_given(run, tmp_path):
+    n = Net()
+    x = n.map("TANH", n.input(1, 1, 4, signature=(-1, -1, 4)))
+    files = n.save(tmp_path, x, x0=n.normal(40, 1, 6, 4))
+    with pytest.raises(UserError, match=r"model\.input_shapes"):
+        run(*files, *PRESET)
+    outcome = run(*files, *PRESET, "model.input_shapes=[1,6,4]")
+    assert outcome.model.main.outputs[0].shape == (1, 6, 4) and outcome.sqnr > 30
+
+
+def test_without_the_rewrites_a_form_that_tflm_gets_wrong_is_refused(run, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tflite_micro", None)  # No score shows the fault then.
+    n = CaseNet()
+    files = n.save(tmp_path, CASES["SPACE_TO_BATCH_ND"]["padded"](n))
+    with pytest.raises(UserError, match=r"SPACE_TO_BATCH_ND .* with padding"):
+        run(*files, *PRESET, "rewrite=none")
+    assert run(*files, *PRESET).sqnr > 35
