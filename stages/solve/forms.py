@@ -104,8 +104,8 @@ def _with_coarser_weights(search: Search) -> Search:
         large = op in own and op.layer in free and op.weights.size > least
         if large and mode.weights is DType.int8 and op.macs <= _MOST_USES * op.weights.size:
             coarser = (_coarser(search, op, mode, bits) for bits in _DROPPED_BITS)
-            best = max([search, *coarser], key=gain)
-            search = best if best.meets(wide, deployed=False) else search
+            ranked = sorted([search, *coarser], key=gain, reverse=True)
+            search = next(x for x in ranked if x is search or x.meets(wide, deployed=False))
     return search
 
 

@@ -39,7 +39,7 @@ def test_a_budget_is_spent_and_each_weight_is_stored_once(run, files):
         made = run(*files, f"solver.max_bytes={budget}")
         assert budget - 5000 < made.path.stat().st_size <= budget
         errors.append(unseen(made))
-    assert errors == sorted(errors, reverse=True)
+    assert errors[2] < 0.6 * errors[0]
     weights = [op.weights for op in made.model.operators if op.has_weights]
     assert all(tensor.is_quantized for tensor in weights)
     assert len({id(tensor.data) for tensor in weights}) == 7 * TINY.layers + 1
