@@ -1,5 +1,6 @@
 """Drives onert. It runs in a child process, so it imports nothing heavy."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,6 +33,7 @@ class OnertInterpreter:
         return [np.array(self.session.get_output(i)) for i in range(self.session.output_size())]
 
     def _prepared(self, shapes: list[tuple[int, ...]]) -> Any:
+        os.environ["NUM_THREADS"] = "1"  # onert reads it, and this process is its own.
         from onert.native.libnnfw_api_pybind import infer, prepare_config
 
         with tempfile.TemporaryDirectory() as folder:

@@ -25,7 +25,9 @@ def with_input_shapes(model: Model, shapes: Mapping[Tensor, Shape]) -> Model:
     model = rewritten(model, inline_composites)
     graph = model.main
     static = _static(graph, {t for t in graph.inputs if t in shapes or not t.is_dynamic})
-    found = _measured(model, shapes, [t for t in graph.activations if t in static])
+    # LiteRT cannot give the shape of a scalar, which is an empty tensor.
+    found = _measured(model, shapes, [t for t in graph.activations if t in static and t.shape])
+    found |= {t: () for t in graph.activations if t in static and not t.shape}
     changes = {t: replace(t, shape=shape, shape_signature=None) for t, shape in found.items()}
     readers = [op for op in graph.operators if op.has(Trait.READS_SHAPE)]
     readers = [

@@ -44,6 +44,7 @@ class _TriedOnOnert(Runtime):
     """Scores by simulation, as any back end would compute, and tries the result on onert."""
 
     onert = OnertRuntime()
+    name = f"simulation, then {onert.name}"
 
     def check(
         self, path: Path, result: Model, reference: Model, samples: Samples | None
@@ -105,10 +106,10 @@ class Portable(Circle):
         floats = any(
             t.is_float for op in result.operators if op.code != "DEQUANTIZE" for t in op.outputs
         )
-        return "onert" + (
-            " (experiment=npu is for hardware without float)"
+        return "onert, where target=onert is faster" + (
+            "; experiment=npu is for hardware without float"
             if floats
-            else " and NPU back ends of Samsung ONE"
+            else ", and NPU back ends of Samsung ONE"
         )
 
     def revised(

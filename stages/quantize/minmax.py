@@ -53,4 +53,5 @@ class QuantizeWithMinMax(Chain):
                 "solver.levels=[16] keeps every layer at 16 bits."
             )
         scheme = self.scheme(model, target)
+        run.depends_on(scheme.target.runtime.name)  # An extra that is installed later changes it.
         return {"recipe": Recipe(model, scheme, ranges), "edits": self.all_edits(model, scheme)}

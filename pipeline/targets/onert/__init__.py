@@ -1,9 +1,10 @@
 """onert, Samsung's CPU runtime for Circle files."""
 
-from typing import Self
+from typing import Any, Self
 
 from pipeline.errors import UserError, some
 from pipeline.graph import DType, Format, Granularity, Model
+from pipeline.stage import Artifacts
 from pipeline.targets.blocks import GGML_KERNELS, GGML_LEVELS
 from pipeline.targets.kernel import Kernel, merged, rows
 from pipeline.targets.onert.rewrites import LAST_TOUCHES, rounding_once
@@ -28,6 +29,10 @@ class Onert(Target):
     runtime = OnertRuntime()
     export_rewrites = LAST_TOUCHES
     keeps_pools = widens_pools = True  # circle-interpreter crashes on a uint8 MEAN.
+
+    def run(self, run: Any) -> Artifacts:
+        run.depends_on(self.runtime.name)
+        return super().run(run)
 
     def configured(self, *, one_compatible: bool, tied_max_pool: bool) -> Self:
         return self if one_compatible else self.with_kernels(_NUDGED)

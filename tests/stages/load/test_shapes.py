@@ -68,3 +68,15 @@ def test_a_size_that_depends_on_values_stays_dynamic(run, tmp_path):
 def test_bad_shapes_are_named(run, tmp_path, override, message):
     with pytest.raises(UserError, match=message):
         run(*flattening(tmp_path, (1, 5, 4)), f"model.{override}")
+
+
+def test_a_scalar_size_is_folded(run, tmp_path):
+    net = Net()
+    x, sizes = net.input(1, 2, 4, signature=(-1, 2, 4)), Tensor("s", DType.int32, (3,))
+    net.add("SHAPE", [x], sizes, "ShapeOptions", outType=DType.int32)
+    inputs, batch = [sizes, *map(net.ints, ([0], [1], [1]))], Tensor("b", DType.int32, ())
+    net.add("STRIDED_SLICE", inputs, batch, "StridedSliceOptions", shrinkAxisMask=1)
+    wanted = Tensor("w", DType.int32, (2,))
+    net.add("PACK", [batch, net.ints(8)], wanted, "PackOptions", valuesCount=2)
+    y = net.add("RESHAPE", [x, wanted], dynamic("y", -1, 8))
+    assert codes(run(*net.save(tmp_path, y), "experiment=npu").model) == ["RESHAPE"]
