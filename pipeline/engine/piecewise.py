@@ -17,9 +17,13 @@ def _weight_bytes(op: Operator) -> int:
     return sum(tensor.bytes for tensor in op.operands if tensor.is_constant)
 
 
+def is_large(model: Model) -> bool:
+    return sum(map(_weight_bytes, model.main.operators)) > WHOLE_BYTES
+
+
 def in_pieces(model: Model) -> "PiecewiseSession | None":
-    """A session for a model that is too large to load whole, if it can be divided."""
-    if sum(map(_weight_bytes, model.main.operators)) <= WHOLE_BYTES or is_stateful(model):
+    """A session that keeps a model out of memory, if the model can be divided."""
+    if is_stateful(model):
         return None
     graph = inline_composites(model).main
     whole = any(op.subgraphs for op in graph.operators) or not divisible(graph)
@@ -38,7 +42,8 @@ class PiecewiseSession(Session):
             if size > HELD_BYTES or stop == len(graph.operators):
                 piece = self._live.piece(graph.operators[start:stop], start)
                 if piece.outputs:
-                    self._pieces.append((stop, Session(Model((piece,)), simulated=True)))
+                    session = Session(Model((piece,)), simulated=True, on_disk=True)
+                    self._pieces.append((stop, session))
                 start, size = stop, 0
 
     def run(self, inputs: Sequence[Array], *, resume: bool = False) -> list[Array]:

@@ -18,8 +18,10 @@ from pipeline.analysis.liveness import Liveness, divisible
 from pipeline.config.tuning import TUNING
 from pipeline.engine.detections import matched
 from pipeline.engine.measures import parts_for, squared_sums
+from pipeline.engine.piecewise import in_pieces, is_large
 from pipeline.engine.score import aligned
 from pipeline.engine.session import Session
+from pipeline.engine.simulation import lower
 from pipeline.formats.samples import Samples
 from pipeline.formats.task import Task
 from pipeline.graph import Array, Graph, Grid, Model, Operator, Tensor
@@ -56,7 +58,7 @@ class Probe:
     """Measures the output noise of changes to a float model, on the samples given to `load`."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.graph = model, model.main
+        self.model, self.graph, self._large = model, model.main, is_large(model)
         operators = self.graph.operators
         self.positions = {op: at for at, op in enumerate(operators)}
         self.live, self.task = Liveness(self.graph), Task()
@@ -138,7 +140,9 @@ class Probe:
         self, start: int, operators: Sequence[Operator], grids: Mapping[Tensor, Grid] | None = None
     ) -> tuple[Graph, Session]:
         piece = self.live.piece(operators, start)
-        return piece, Session.simulating(self.model, piece, grids)
+        # All pieces are kept, which together would hold the whole of a large model.
+        session = self._large and in_pieces(lower(self.model.calling(piece), grids))
+        return piece, session or Session.simulating(self.model, piece, grids)
 
     def _squares(self, expected: Values, actual: Values) -> list[tuple[float, ...]]:
         pairs = [aligned(expected.get(t, _ZERO), actual.get(t, _ZERO)) for t in self.graph.outputs]

@@ -37,7 +37,9 @@ class Session:
 
     _threads = 1
 
-    def __init__(self, model: Model, *, delegate: bool = True, simulated: bool = False) -> None:
+    def __init__(
+        self, model: Model, *, delegate: bool = True, simulated: bool = False, on_disk: bool = False
+    ) -> None:
         """Run a LiteRT model as it is, on XNNPACK or on the built-in kernels."""
         graph = self.graph = model.main
         self._delegate, self._simulated = delegate, simulated
@@ -48,16 +50,16 @@ class Session:
         called = without_slow_blocks(called, delegate=delegate)
         self._blocks = {op.outputs[0] for op in called.main.operators if has_blocks(op)}
         size = sum(tensor.bytes for tensor in called.tensors if tensor.is_constant)
-        self._file = self._source(called, size)
+        self._file = self._source(called, on_disk=on_disk or size > HELD_BYTES)
         # Each interpreter packs its own copy of the weights. Threads take turns on a large one.
         shared = size > SHARED_BYTES and not (self._stateful or self._loops)
         self._threads = thread_count() if shared else 1
         self._turn: Any = threading.Lock() if shared else nullcontext()
         self._local: Any = SimpleNamespace() if shared else threading.local()
 
-    def _source(self, model: Model, size: int) -> dict[str, object]:
+    def _source(self, model: Model, *, on_disk: bool) -> dict[str, object]:
         """What interpreters load: the model's bytes, or a scratch file that they all map."""
-        if size <= HELD_BYTES:
+        if not on_disk:
             return {"model_content": serialize(model)}
         file = scratch_file()
         weakref.finalize(self, file.close)
@@ -70,10 +72,10 @@ class Session:
         model: Model, graph: Graph | None = None, rounding: Mapping[Tensor, Grid] | None = None
     ) -> "Session":
         """Run any model, or one graph over its tensors, in float with rounding."""
-        from pipeline.engine.piecewise import in_pieces
+        from pipeline.engine.piecewise import in_pieces, is_large
 
         lowered = lower(model.calling(graph or model.main), rounding)
-        return in_pieces(lowered) or Session(lowered, simulated=True)
+        return (is_large(lowered) and in_pieces(lowered)) or Session(lowered, simulated=True)
 
     def run(self, inputs: Sequence[Array], *, resume: bool = False) -> list[Array]:
         """Run one sample. A stateful model starts afresh, or resumes this thread's last run."""

@@ -4,11 +4,11 @@ import ctypes
 import gc
 import mmap
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
-from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ HELD_BYTES = 2**26
 _FILE_BYTES = 2**28
 _LEAST_SPILLED_BYTES = 2**14
 
-_maps: WeakSet[mmap.mmap] = WeakSet()
+_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 _listing = threading.Lock()
 _scratch: Path | None = None
 
@@ -71,10 +71,6 @@ class Store:
         self._room, self._lock = room, threading.Lock()
         self._file: IO[bytes] | None = None
 
-    def __del__(self) -> None:
-        if self._file:
-            self._file.close()
-
     def keep(self, values: NDArray[Any]) -> NDArray[Any]:
         """Return the array, or an equal one on disk that cannot be changed."""
         return self._kept(values, lambda: values, [values])
@@ -98,8 +94,8 @@ class Store:
                 self._room -= size
                 return whole()
             if self._file is None or self._file.tell() + size > len(self._content):
-                self.__del__()
                 self._file = scratch_file()
+                weakref.finalize(self, self._file.close)
                 self._file.truncate(max(size, _FILE_BYTES))
                 self._content: mmap.mmap = map_file(self._file)
             start = self._file.tell()

@@ -26,7 +26,8 @@ class LanguageDump(Dump):
     """This stage judges the file by its prediction of the next token."""
 
     def check(self, target: Target) -> None:
-        refuse_unread("dump", vars(self), DumpConfig, ("min_sqnr_db", "report", "latency"))
+        keys = vars(self) | {"layer_errors": True}  # None are measured, so false is no fault.
+        refuse_unread("dump", keys, DumpConfig, ("min_sqnr_db", "report", "latency"))
 
     def judge(self, written: Written, path: Path, source: Model) -> None:
         run, texts, runtime = written.run, written.data, written.target.runtime

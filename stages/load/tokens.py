@@ -33,7 +33,9 @@ class LanguageData(DataConfig, Stage):
 
     def check(self) -> None:
         check_split(self)
-        refuse_unread("data", vars(self), DataConfig, _READ)
+        formats = {"format": self.format, "validation_format": self.validation_format}
+        arrays = [key for key, kind in formats.items() if f".{kind}" in tokens.ARRAY_SUFFIXES]
+        refuse_unread("data", vars(self), DataConfig, (*_READ, *arrays))
         if self.path is None:
             raise UserError(
                 "A language model needs data.path: an .npy file of token ids, or a text file with "

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.engine.latency import least_seconds
-from pipeline.engine.piecewise import in_pieces
+from pipeline.engine.piecewise import in_pieces, is_large
 from pipeline.engine.score import Scorer
 from pipeline.engine.session import SHARED_BYTES, Session, load_file
 from pipeline.engine.simulation import lower
@@ -67,7 +67,7 @@ class Interpreters(Runtime):
     def latency(self, result: Model, source: Model, sample: Sample) -> Latency | None:
         session = Session(result)
         source = source if source.format is Format.tflite else lower(source)
-        if pieces := in_pieces(source):
+        if is_large(source) and (pieces := in_pieces(source)):
             calls = chain([session.repeater(sample)], pieces.repeaters(sample))
             own, *parts = (least_seconds([call], TIMED_SECONDS)[0] for call in calls)
             seconds = [own, sum(parts)]

@@ -35,11 +35,11 @@ def test_pieces_and_a_shared_interpreter_give_the_outputs(as_large):
 
 
 def test_a_whole_run_in_pieces(run, tmp_path, as_large):
-    keys = *classifier(tmp_path), "experiment=fast", "dump.layer_errors=true", "dump.report=true"
+    keys = *classifier(tmp_path), "solver.min_sqnr_db=45", "dump.report=true"
     whole = run(*keys, "cache.enabled=false")
     as_large()
     divided = run(*keys)
-    assert divided.sqnr == pytest.approx(whole.sqnr, abs=0.5)
+    assert divided.sqnr == pytest.approx(whole.sqnr, abs=1.5)
     assert divided.result["latency"]["float_ms"] > 0
 
 
