@@ -17,7 +17,9 @@ NAMES = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM
 class Logits(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.model = GPT2LMHeadModel.from_pretrained(NAMES["distilgpt2"], attn_implementation="eager")
+        self.model = GPT2LMHeadModel.from_pretrained(
+            NAMES["distilgpt2"], attn_implementation="eager"
+        )
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         return self.model(ids, use_cache=False).logits
