@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pipeline.errors import UserError
 from pipeline.formats.samples import Data
 from pipeline.graph import Array
 
@@ -25,3 +26,9 @@ def some_of(texts: Sequence[Array], tokens: int, *, offset: int = 0) -> list[Arr
     """Pick evenly spaced sequences with about this many tokens in all."""
     count = min(max(round(tokens * len(texts) / sum(map(len, texts))), 1), len(texts))
     return [texts[(at * len(texts) // count + offset) % len(texts)] for at in range(count)]
+
+
+def require_texts(data: Data, group: str) -> None:
+    """Refuse a stage of experiment=llm among the ordinary ones."""
+    if not isinstance(data, Texts):
+        raise UserError(f"{group}=llm is one part of experiment=llm. Choose that in its place.")

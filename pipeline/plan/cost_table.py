@@ -11,21 +11,25 @@ import yaml
 from pipeline.errors import UserError, some, suggestion
 from pipeline.formats.flatbuffer.schema import schema_of
 from pipeline.graph import FLOAT, Format, Mode, Model, Operator, Tensor
-from pipeline.graph.mode import Level, level_named
+from pipeline.graph.mode import BLOCKS, Level, level_named
 from pipeline.plan.costs import Costs, Times, shaped_name
 from pipeline.targets import Target
 
 DEFAULT_ROW = "DEFAULT"
-_LEVELS = 4, 8, 16, 32, "dynamic4", "dynamic8", "weights8", "weights16"
 # For a level that a row leaves out: the level that stands in for it, and a factor.
 _STAND_INS: dict[Level, tuple[Level, float]] = {
     4: (8, 1.0),
     32: (16, 2.0),
+    "w4a16": (16, 1.0),
+    "w16a16": (16, 2.0),
     "dynamic4": ("dynamic8", 1.0),
+    **{f"dynamic4_b{size.block}": ("dynamic4", 1.0) for size in BLOCKS},
     "dynamic8": (32, 1.0),
+    "dynamic8_b32": ("dynamic8", 1.0),
     "weights8": (32, 1.0),
     "weights16": (32, 1.0),
 }
+_LEVELS = 8, 16, *_STAND_INS
 Rows = dict[str, dict[Level, float]]
 
 
@@ -107,7 +111,9 @@ def read_rows(path: Path) -> Rows:
         if code not in (DEFAULT_ROW, *codes) or (shapes and "->" not in shapes):
             raise UserError(f"{path}: {name} is no operator type.{suggestion(name, codes)}")
         if level not in _LEVELS:
-            raise UserError(f"{path}: {name} has the level {level}. Use one of {some(_LEVELS)}.")
+            raise UserError(
+                f"{path}: {name} has the level {level}. Use one of {some(_LEVELS, 20)}."
+            )
         if not 0 <= cost < math.inf:
             raise UserError(f"{path}: the costs of {name} must be 0 or more.")
         if level in rows.setdefault(name, {}):

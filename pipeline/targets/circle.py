@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Self
 
-from pipeline.graph import DType, Format, Granularity, Mode, Model
-from pipeline.graph.mode import weights_only
+from pipeline.graph import DType, Format, Granularity, Mode, Model, Operator
+from pipeline.graph.mode import FLOAT, weights_only
 from pipeline.rewrite.base import Rewrite
 from pipeline.rewrite.spelling import lookups_to_gathers
 from pipeline.targets.blocks import GGML_KERNELS, GGML_LEVELS, bare_ggml_products
@@ -85,6 +85,11 @@ class Circle(Target):
     def configured(self, *, one_compatible: bool, tied_max_pool: bool) -> Self:
         target = self.with_kernels(ONE_KERNELS) if one_compatible else self
         return Target.configured(target, one_compatible=one_compatible, tied_max_pool=tied_max_pool)
+
+    def resolve(self, op: Operator, wanted: Mode) -> Mode:
+        """Blocks are for onert, which misreads weights by channel, so float stands in for them."""
+        mode = super().resolve(op, wanted)
+        return FLOAT if wanted.block and not mode.block else mode
 
     def with_fused_tanh(self, kernel: Kernel, mode: Mode) -> Kernel | None:
         return replace(kernel, fixed=ONE_KERNELS["TANH"][UINT8].fixed)

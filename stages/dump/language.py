@@ -13,7 +13,7 @@ from pipeline.errors import UserError
 from pipeline.formats.flatbuffer.reader import read_model
 from pipeline.graph import Model
 from pipeline.language.score import LanguageScorer
-from pipeline.language.texts import Texts
+from pipeline.language.texts import Texts, require_texts
 from pipeline.run.cache import Arrays
 from pipeline.targets import Target
 from pipeline.util.mapped import trim
@@ -31,6 +31,7 @@ class LanguageDump(Dump):
 
     def judge(self, written: Written, path: Path, source: Model) -> None:
         run, texts, runtime = written.run, written.data, written.target.runtime
+        require_texts(texts, "dump")
         assert isinstance(texts, Texts)
 
         def measure() -> Arrays:

@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.compose.loader import compose_file, typed_overrides
+from pipeline.compose.loader import DEMO, compose_file, typed_overrides
 from pipeline.config import CacheConfig, JobConfig
 from pipeline.errors import UserError
 from pipeline.formats.datasets.detect import names_function
@@ -66,6 +66,8 @@ class Findings:
         if absent := [path for path in files if not Path(path).expanduser().exists()]:
             self.absent += absent
             return {}
+        if group == "data" and files == [str(DEMO / "samples.npz")]:
+            return {}  # The config leaves its model and samples to the command line.
         if group == "target" and "source" not in artifacts:
             # The model's suffix is enough to choose the target.
             suffix = Path(settings["model"]["path"]).suffix.lower()

@@ -6,7 +6,7 @@ from pipeline.config import RefineConfig
 from pipeline.config.language import LANGUAGE
 from pipeline.language.options import Options
 from pipeline.language.rescaling import measure_factors, rescaled
-from pipeline.language.texts import Texts, some_of
+from pipeline.language.texts import Texts, require_texts, some_of
 from pipeline.plan.recipe import Recipe, Rounding
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
@@ -21,6 +21,7 @@ class LanguageRefine(RefineConfig, Stage):
     makes = ("recipe",)
 
     def run(self, run: Run, recipe: Recipe, data: Texts) -> Artifacts:
+        require_texts(data, "refine")
         if self.equalize:
             options = Options(recipe, data.length)
 

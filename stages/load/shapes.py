@@ -36,6 +36,8 @@ def _batched(model: Model, batch: int | None) -> dict[Tensor, Shape]:
     """The shapes of the inputs whose only dynamic size is their first."""
     if batch is not None and batch < 1:
         raise UserError(f"model.batch_size is {batch}. Give 1 or more, or null.")
+    if any(tensor.is_quantized for tensor in model.activations):
+        return {}  # A preset sets the batch, and must still take such a model for its other jobs.
     return {
         tensor: (batch, *tensor.shape[1:])
         for tensor in model.main.inputs

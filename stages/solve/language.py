@@ -16,7 +16,7 @@ from pipeline.language.options import Modes, Options
 from pipeline.language.rounding import EarlyWeights, rounded_in_order
 from pipeline.language.score import LanguageScorer
 from pipeline.language.sensitivity import divergences
-from pipeline.language.texts import Texts
+from pipeline.language.texts import Texts, require_texts
 from pipeline.plan.budget import Budget
 from pipeline.plan.recipe import Recipe
 from pipeline.plan.solution import Solution
@@ -39,6 +39,7 @@ class LanguageSolver(SolverConfig, Stage):
             raise UserError(f"solver.max_kl is {self.max_kl}. Give more than 0, such as 0.1.")
 
     def run(self, run: Run, model: Model, recipe: Recipe, data: Texts) -> Artifacts:
+        require_texts(data, "solver")
         if self.max_kl and len(data.held_back) < 2:
             raise UserError(
                 f"solver.max_kl cannot be confirmed on {len(data.held_back)} held-back sample(s). "

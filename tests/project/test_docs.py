@@ -23,7 +23,7 @@ from pipeline.graph import Format
 from tests.support.shared import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NAME = r"[\w./-]+\.(?:yaml|py|json|csv|txt)"
+NAME = r"[\w./-]+\.(?:yaml|py|json|csv|txt|cfg)"
 BLOCK = re.compile(rf"(?:^`({NAME})`:\n\n)?^```(\w*)\n(?:# ({NAME})\n)?(.*?)^```$", re.M | re.S)
 COMMAND = re.compile(r"^(?:python -m pipeline|uv run circle-quant|circle-quant)(?: (.*))?$", re.M)
 

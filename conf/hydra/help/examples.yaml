@@ -17,6 +17,10 @@ template: |
     python -m pipeline model=foo                        # path and data in conf/model/foo.yaml
     python -m pipeline experiment=fast                  # the quickest safe result
     python -m pipeline quantize.allow_float=false       # integers only, for an NPU's delegate
+    python -m pipeline experiment=npu                   # uint8 and int16, for ONE's NPU back ends
+    python -m pipeline experiment=microcontroller       # for TFLM, with C sources
+    python -m pipeline target=ethos_u                   # for Arm's Ethos-U, compiled by Vela
+    python -m pipeline experiment=llm model.path=lm.tflite data.path=tokens.npy
     python -m pipeline experiment=one                   # the numbers of Samsung ONE's own tools
     python -m pipeline quantize=QuantizeWeights         # weights only; needs no data
 
@@ -37,14 +41,16 @@ template: |
     python -m pipeline job=diff job.before_path=outputs/old job.after_path=outputs/new
     python -m pipeline job=reproduce job.run_path=outputs/old
     python -m pipeline job=check job.paths=conf         # validate configs without running them
+    python -m pipeline job=import job.path=net.cfg      # turn onecc's file into an experiment
     python -m pipeline --cfg job experiment=npu         # print every key, and run nothing
 
   == Main keys ==
     model.path                   the float model
+    model.input_shapes           fixes dynamic sizes, as in [[1,224,224,3]]
     data.path                    samples: an .npz with one array for each input, or a folder of images
     data.scale, mean, std        for images: value = (pixel * scale - mean) / std
     data.validation_path         samples for scoring; else a part of data.path is held back
-    target                       circle, litert or onert; by default the model's own format
+    target                       litert, circle, onert, tflm or ethos_u; by default the model's format
     quantize.granularity         channel or layer
     quantize.weight_bits         8 or 4
     quantize.input_type          the type of the model's inputs; output_type likewise
@@ -52,6 +58,7 @@ template: |
     solver.min_sqnr_db           a goal: the least SQNR of any output
     solver.max_error             a goal: the most mean absolute error
     solver.qerror_ratio          a goal: from 0 (the wide error) to 1 (the 8-bit error)
+    solver.max_kl                a goal for experiment=llm: the next token's KL divergence
     solver.max_wide_share        a budget: the share of multiply-accumulates over 8 bits
     solver.max_bytes             a budget: the model's size; max_activation_bytes likewise
     solver.min_speedup           a budget: how many times as fast as float, by predicted time

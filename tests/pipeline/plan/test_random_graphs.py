@@ -231,7 +231,9 @@ def test_a_run_ends_in_a_verified_model_or_a_refusal(run, tmp_path, overrides, s
         outcome = run(*save(tmp_path, model, arrays), *keys, "dump.latency=false", "threads=1")
     except UserError as error:
         # The model is sound, so only the goal, the floor or a missing kernel may stand in the way.
-        assert re.search("cannot be met|min_sqnr_db|cannot compute|would stay float", str(error))
+        causes = "cannot be met|min_sqnr_db|cannot compute|would stay float"
+        # onert's kernel for blocks rounds its input too, which the simulation leaves out.
+        assert re.search(causes + "|On onert the worst" * ("_b32" in overrides), str(error))
         assert not list(tmp_path.glob("run*/model.*"))
         return
     verify(outcome.model.operators, target)

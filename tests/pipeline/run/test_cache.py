@@ -50,7 +50,7 @@ def test_it_lives_in_the_users_cache_folder_and_can_be_switched_off(run, tmp_pat
     assert run(*net, "cache.enabled=false").result["cache"]["hits"] == 0
 
 
-@pytest.mark.parametrize("solver", sorted(path.stem for path in CONF.glob("solver/*.yaml")))
+@pytest.mark.parametrize("solver", sorted({x.stem for x in CONF.glob("solver/*.yaml")} - {"llm"}))
 @pytest.mark.parametrize("target", ["circle", "litert"])
 def test_a_hit_gives_the_bytes_of_a_miss(run, tmp_path, solver, target):
     overrides = *classifier(tmp_path), f"solver={solver}", f"target={target}"

@@ -1,5 +1,7 @@
 """A default `target=circle` result is right on onert or refused by it, and never wrong."""
 
+import subprocess
+import sys
 from functools import cache
 
 import numpy as np
@@ -16,7 +18,7 @@ from pipeline.run.runner import execute
 from pipeline.targets.onert.support import has_kernel, refusal
 from tests.support.nets import RELU, Net, classifier, codes
 from tests.support.onert_cases import CASES
-from tests.support.shared import SHARED, corpus, needs_shared, tool
+from tests.support.shared import ROOT, SHARED, corpus, needs_shared, tool
 
 pytest.importorskip("onert", reason="onert has no build for this platform")
 
@@ -166,3 +168,10 @@ def test_an_output_that_is_read_again_keeps_its_values(run, tmp_path):
         *net.save(tmp_path, net.dense(state, 4), state), "target=circle", "experiment=fast"
     )
     assert_right(outcome.path, [[net.normal(1, 16)]])
+
+
+def test_the_manuals_lines_run_the_demos_result(run):
+    page = (ROOT / "docs/targets.md").read_text(encoding="utf-8")
+    script = page.split("```python\n")[1].split("```")[0]
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=run().directory)
+    assert 0 <= int(printed) <= 9

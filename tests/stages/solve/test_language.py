@@ -171,3 +171,9 @@ def test_settings_that_do_not_apply_are_refused(run, files, key, words):
 def test_tokens_without_the_experiment_get_advice(run, files):
     with pytest.raises(UserError, match="Add experiment=llm"):
         run(*files[1:])
+
+
+@pytest.mark.parametrize("group", ["data", "refine", "solver", "quantize", "dump"])
+def test_one_stage_of_the_preset_alone_is_refused(run, group):
+    with pytest.raises(UserError, match="experiment=llm"):
+        run(f"{group}=llm")
