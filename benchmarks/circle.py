@@ -1,10 +1,5 @@
-"""Runs Circle results on onert, and scores those for an NPU.
+"""Runs Circle results on onert, and scores those for an NPU."""
 
-CIRCLE_MODELS may list further models for `npu`, as PATH lists folders. Beside each NAME.circle or
-NAME.tflite lie NAME_calibration.npz and NAME_test.npz, with the keys input_0, input_1 and so on.
-"""
-
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +12,7 @@ from pipeline.engine.onert_interpreter import OnertInterpreter
 from pipeline.engine.score import decibels
 from pipeline.engine.session import Session
 from pipeline.formats.flatbuffer.reader import read_model
-from pipeline.graph import Array
+from pipeline.graph import Array, Model
 from pipeline.rewrite.normalize import normalize
 
 Rows = Iterator[list[str]]
@@ -40,15 +35,17 @@ def _demo() -> corpus.Case:
     return corpus.Case("demo", model, DEMO / "samples.npz", [images.reshape(-1, *shape)])
 
 
+def _transposes(model: Model) -> str:
+    return str(sum(op.code == "TRANSPOSE" for op in model.operators))
+
+
 def onert(folder: Path) -> Rows:
     """Default settings: SQNR in the simulation and on onert, and the speed over float there"""
     yield ["Model", "circle, simulated", "On onert", "Speed", "onert, on onert", "Speed"]
     for case in (_demo(), *(corpus.Case.named(name, folder) for name in TINY)):
         row = [case.name]
         for target in ("circle", "onert"):
-            run = ours(
-                folder, f"model.path={case.model}", f"data.path={case.samples}", f"target={target}"
-            )
+            run = ours(folder, *case.keys, f"target={target}")
             simulated = [Session.simulating(read_model(run.model))] * (target == "circle")
             for result in (*simulated, OnertInterpreter(run.model.read_bytes())):
                 row.append(f"{_sqnr_db(case, result):.1f} dB")
@@ -58,16 +55,20 @@ def onert(folder: Path) -> Rows:
 
 def npu(folder: Path) -> Rows:
     """`experiment=npu` with three seeds: plain SQNR on the test samples, and the wide share"""
-    yield ["Model", "Seed 0", "Seed 1", "Seed 2"]
-    others = filter(None, os.environ.get("CIRCLE_MODELS", "").split(os.pathsep))
+    yield ["Model", "Seed 0", "Seed 1", "Seed 2", "In 8 bits", "TRANSPOSEs"]
     cases = [corpus.Case.named(name, folder) for name in ("tinybert", "deit_tiny")]
-    for case in (*cases, *(corpus.Case.beside(Path(path).resolve()) for path in others)):
-        row, files = [case.name], (f"model.path={case.model}", f"data.path={case.samples}")
+    for case in (*cases, corpus.Case.public("minilm"), corpus.Case.public("resnet18", ".circle")):
+        row = [case.name]
         for seed in range(3):
-            run = ours(folder, *files, "experiment=npu", f"seed={seed}", "dump.report=false")
+            run = ours(folder, *case.keys, "experiment=npu", f"seed={seed}", "dump.report=false")
             sqnr = _sqnr_db(case, Session.simulating(read_model(run.model)))
             row.append(f"{sqnr:.1f} dB, {run.result['cost']['wide_mac_share']:.0%}")
-        yield row
+        narrow = "solver=none", "solver.levels=[8]", "dump.min_sqnr_db=null", "dump.report=false"
+        if case.model.suffix == ".circle":
+            result = read_model(ours(folder, *case.keys, "experiment=npu", *narrow).model)
+            counts = (_transposes(x) for x in (result, read_model(case.model)))
+            row += f"{_sqnr_db(case, Session.simulating(result)):.1f} dB", " of ".join(counts)
+        yield [*row, "", ""][:6]
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
 """experiment=llm on real language models, and on a generated one of 2 GB.
 
-LANGUAGE_MODELS names a folder into which ../shared/llm/export.py and benchmarks/export_gpt2.py
-have written their files. The tokens and the scorer are those of ../shared/llm.
+../shared/llm/export.py writes SmolLM2 into the folder of the public models. The tokens and the
+scorer are those of ../shared/llm.
 """
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -18,7 +17,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from benchmarks import command
-from benchmarks.corpus import SHARED
+from benchmarks.corpus import SHARED, public
 from benchmarks.generated_language import Transformer
 from benchmarks.peer import peer
 from benchmarks.processes import Measured, ours
@@ -36,11 +35,6 @@ LARGE = Transformer(layers=23, width=896, hidden=4864, head=896, vocabulary=151_
 COSTS = "Run, s", "Bare prefill, s", "Ratio", "Peak memory, MB"
 
 
-def given(pattern: str) -> Path:
-    found = sorted(Path(os.environ.get("LANGUAGE_MODELS", ".")).absolute().glob(pattern))
-    return found[0] if found else sys.exit(f"There is no {pattern}.\n{__doc__}")
-
-
 @cache
 def quantized(folder: Path, model: Path, data: tuple[str, ...], size: int | None) -> Measured:
     budget = f"solver.max_bytes={size or 'null'}"
@@ -54,7 +48,7 @@ def by_the_peer(folder: Path, model: Path) -> Path:
 
 def smollm2_at(folder: Path, size: int) -> Measured:
     data = (f"data.path={TOKENS / 'calibration.npy'}",)
-    return quantized(folder, given("smollm2*.tflite"), data, size)
+    return quantized(folder, public("smollm2*.tflite"), data, size)
 
 
 def costs(run: Measured, model: Path, samples: int) -> list[str]:
@@ -97,7 +91,7 @@ def as_text(folder: Path, name: str, tokenizer: Path) -> tuple[str, ...]:
     if name == "manual":
         text = "\n".join(dict.fromkeys(topics.values()))
     else:
-        decoder = Tokenizer.from_file(str(given("smollm2.json"))).compile()
+        decoder = Tokenizer.from_file(str(public("smollm2.json"))).compile()
         text = "\n".join(decoder.decode(row.tolist()) for row in np.load(TOKENS / f"{name}.npy"))
     (path := folder / f"{name}.txt").write_text(text, encoding="utf-8")
     return f"data.path={path}", f"data.tokenizer={tokenizer}"
@@ -106,7 +100,7 @@ def as_text(folder: Path, name: str, tokenizer: Path) -> tuple[str, ...]:
 def smollm2(folder: Path) -> Rows:
     """SmolLM2-135M-Instruct on WikiText-2, by ../shared/llm/score.py"""
     yield ["Budget", "MB", "KL", "Agreement", "Perplexity", "Decode", "Prefill", *COSTS]
-    model, runs = given("smollm2*.tflite"), [smollm2_at(folder, size) for size in BUDGETS]
+    model, runs = public("smollm2*.tflite"), [smollm2_at(folder, size) for size in BUDGETS]
     scorer = sys.executable, TOKENS / "score.py", model, *(run.model for run in runs)
     real, *rows = map(json.loads, subprocess.check_output(scorer, text=True).splitlines())
     for size, run, row in zip(BUDGETS, runs, rows, strict=True):
@@ -118,7 +112,7 @@ def smollm2(folder: Path) -> Rows:
 def other_text(folder: Path) -> Rows:
     """Those results on Python's reference manual, by job=evaluate"""
     yield ["Weights", "MB", "KL", "Agreement", "Perplexity (float)"]
-    model, data = given("smollm2*.tflite"), as_text(folder, "manual", given("smollm2.json"))
+    model, data = public("smollm2*.tflite"), as_text(folder, "manual", public("smollm2.json"))
     results = {f"Ours at {size:,}": smollm2_at(folder, size).model for size in BUDGETS}
     for name, result in (results | {PEER: by_the_peer(folder, model)}).items():
         yield [name, *scored(folder, model, result, *data, "data.count=32")]
@@ -127,7 +121,7 @@ def other_text(folder: Path) -> Rows:
 def distilgpt2(folder: Path) -> Rows:
     """distilgpt2, from ids to logits, calibrated on WikiText-2 as text, by job=evaluate"""
     yield ["Weights", "Text", "MB", "KL", "Agreement", "Perplexity (float)"]
-    model, tokenizer = given("distilgpt2.tflite"), given("distilgpt2.json")
+    model, tokenizer = public("distilgpt2.tflite"), public("distilgpt2.json")
     data, theirs = as_text(folder, "calibration", tokenizer), by_the_peer(folder, model)
     results = {
         "Ours, without a budget": quantized(folder, model, data, None).model,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from benchmarks.corpus import ROOT
+from benchmarks.corpus import MODELS, ROOT
 from benchmarks.processes import Measured, measure
 from pipeline.formats.flatbuffer.reader import read_model
 from pipeline.formats.flatbuffer.writer import write_model
@@ -17,12 +17,13 @@ from pipeline.rewrite.normalize import normalize
 REQUIREMENT = "litert-quantizer==0.11.0"
 
 
-@cache
-def environment(folder: Path, requirement: str) -> Path:
-    """The Python of a new environment. pip compiles the bytecode of what it installs."""
-    home = Path(tempfile.mkdtemp(dir=folder))
-    subprocess.run([sys.executable, "-m", "venv", home], check=True)
-    subprocess.run([home / "bin" / "pip", "install", "-qq", requirement], check=True)
+def environment(requirement: str) -> Path:
+    """The Python of an environment that is made once. pip compiles what it installs."""
+    home = MODELS / "environments" / requirement
+    if not (done := home / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        subprocess.run([home / "bin" / "pip", "install", "-qq", requirement], check=True)
+        done.touch()
     return home / "bin" / "python"
 
 
@@ -40,5 +41,5 @@ def prepared(model: Path, folder: Path) -> Path:
 
 def peer(folder: Path, recipe: str, model: Path, *samples: Path) -> Measured:
     script = ROOT / "benchmarks" / "peer_script.py"
-    command = environment(folder, REQUIREMENT), "-P", script, recipe, model, *samples
+    command = environment(REQUIREMENT), "-P", script, recipe, model, *samples
     return measure(command, Path(tempfile.mkdtemp(dir=folder)))
