@@ -30,8 +30,10 @@ def deep(folder: Path, operators: int) -> list[str]:
     x = source = Tensor("input_0", DType.float32, (16, 32))
     for block in range(operators // 4):
         first, second = random.normal(0, 32**-0.5, (2, 32, 32))
+        second *= (4 / operators) ** 0.5  # At any depth, the blocks together add as much.
         y = _dense(b, _dense(b, x, first, Activation.RELU), second, Activation.NONE)
-        x = b.map("TANH", b.map("ADD", x, y, into=x.like(f"sum{block}")), into=x.like(f"x{block}"))
+        y = b.map("TANH", y, into=x.like(f"branch{block}"))
+        x = b.map("ADD", x, y, into=x.like(f"x{block}"))
     samples = folder / f"deep{operators}.npz"
     np.savez(samples, input_0=random.normal(size=(100, *source.shape)).astype(np.float32))
     model = _write(folder / f"deep{operators}.tflite", b, source, x)

@@ -27,6 +27,8 @@ def final_softmax(graph: Graph, output: Tensor) -> Operator | None:
 def _proxies(graph: Graph) -> dict[Tensor, Tensor]:
     """Map each output to the logits that stand in for it, unless a mask could swamp them."""
     ends = {t: op.operands[0] for t in graph.outputs if (op := final_softmax(graph, t))}
+    if not ends:
+        return {}
     # With no range known, whatever has the form of a mask counts as one.
     masked = masked_spans(Model((graph,)), dict.fromkeys(graph.activations, (0.0, 0.0)))
     return {output: logits for output, logits in ends.items() if logits not in masked}
@@ -44,7 +46,8 @@ def behind_proxies(graph: Graph) -> set[Tensor]:
 def with_proxy_outputs(model: Model) -> Model:
     """Make one entry graph with proxy outputs. The model's own operators come first."""
     graph, b, outputs = model.main, Builder(), []
-    proxies = _proxies(graph)
+    if not (proxies := _proxies(graph)) and len(model.entries) == 1:
+        return model
     for output in graph.outputs:
         if logits := proxies.get(output):
             mean = b.reduce("MEAN", logits, [len(logits.shape) - 1], keep=True)

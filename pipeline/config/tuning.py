@@ -16,13 +16,15 @@ class Tuning:
     piece_work: int = 4_000_000  # Running one piece of a graph adds this much work.
     build_work: int = 20_000_000  # Building one operator counts as this much work.
     probe_bytes: int = 2**26  # A probe keeps at most this many bytes of float values.
-    probe_samples: int = 128  # A probe uses at most this many samples; more hardly help.
+    probe_samples: int = 24  # A probe uses at most this many samples; more hardly help.
 
     # Accepting a step of the refinement.
     min_range_samples: int = 8  # Equalization and range rules need this many samples.
     acceptance_samples: int = 64  # A step is scored on at most this many samples.
-    acceptance_draws: int = 8  # A step is scored on at most this many draws of the noise.
+    min_acceptance_samples: int = 8  # It is scored on at least this many, whatever their work.
+    acceptance_draws: int = 4  # A step is scored on at most this many draws of the noise.
     acceptance_work: float = 6e9  # The draws for one score may take this much work.
+    clear_verdict: float = 0.15  # One draw settles a step whose error is off by this logarithm.
     jitter_divisor: int = 200  # Each draw grows the scales by one part in this many.
     clear_gain: float = 0.92  # A costly step must leave under this share of the error.
     max_wide_elements: float = 0.12  # Widened operators may make this share of all elements.
@@ -44,19 +46,21 @@ class Tuning:
     gate_growth: float = 0.08  # Gates may add this share to the file's size.
     min_gate_bytes: int = 4096  # Gates may add this many bytes even to a tiny model.
     gate_samples: int = 4  # Gates are ranked on this many samples.
-    gate_work: float = 2.5e11  # Ranking the gates may take this much work.
+    gate_work: float = 8e10  # Ranking the gates may take this much work.
 
     # Activation ranges.
     mask_ratio: int = 20  # Values that span this many times their useful range hold a mask.
     logit_gap: int = 9  # Ranges reach this many logits past a tie: 6 for 8 bits, 3 to spare.
     logit_samples: int = 48  # With fewer samples, which may hold no tie, that reach grows.
     bins: int = 1024  # A histogram has this many bins, four to a step of an 8-bit grid.
-    histogram_elements: int = 2**15  # A sample adds at most this many elements of a tensor.
+    histogram_elements: int = 2**13  # A sample adds at most this many elements of a tensor.
     histogram_samples: int = 96  # A histogram counts at most this many samples.
+    min_histogram_samples: int = 16  # It counts at least this many, whatever their work.
+    histogram_work: float = 1.5e10  # Counting the histograms aims at this much work.
     samples_per_peak: int = 8  # The top peak in this many predicts peaks yet unseen.
     unseen_weight: float = 0.1  # An unseen peak has this weight, as squared error overrates it.
-    clipping_work: float = 2.5e11  # Probing for ranges may take this much work.
-    min_clipping_samples: int = 4  # Probing for ranges uses at least this many samples.
+    clipping_work: float = 8e10  # Probing for ranges may take this much work.
+    min_clipping_samples: int = 3  # Probing for ranges uses at least this many samples.
     clipping_trial: int = 2  # Clipping is tried where its error is this many times rounding's.
     clipping_prior: float = 0.3  # This share of the median harm of clipping is added to each.
     clipping_caution: int = 2  # The harm is multiplied by this, as few samples miss rare cases.
@@ -68,12 +72,14 @@ class Tuning:
     held_percentile: int = 60  # The sample count lets this percentage of cuts be held.
     min_round_samples: int = 8  # Rounding uses at least this many samples, whatever their size.
     max_round_samples: int = 128  # Rounding uses at most this many samples.
+    int8_round_work: float = 1e11  # At 8 bits, one pass over the samples aims at this much work.
     max_replays: int = 4  # After this many reruns, activations are held whatever their size.
     patch_draws: int = 8  # Samples take turns with this many draws of patch positions.
     patches_per_input: int = 24  # An operator gets this many patches for each input.
     min_patches: int = 4096  # An operator gets at least this many patches, memory allowing.
     patch_elements: int = 2**23  # The patches in memory hold about this many elements.
     max_depth: int = 4608  # GPTQ takes this many inputs (3x3x512); more would need gigabytes.
+    max_int8_depth: int = 1280  # It takes this many for 8-bit weights, at a tenth of the time.
     rounding_damping: float = 0.2  # GPTQ is damped by this times the inputs per patch.
     absorb_damping: float = 2.0  # Absorbing earlier errors overfits sooner, so it gets this.
     min_damping: float = 0.002  # This share of damping remains with any number of patches.
@@ -89,11 +95,11 @@ class Tuning:
     # Solvers.
     goal_margin: float = 0.5  # Held-back samples must clear a goal by this many standard errors.
     pooled_margin: float = 0.02  # Where all samples judge a mean error, that is at most this share.
-    fewest_samples: int = 10  # A goal is confirmed on at least this many different samples.
+    fewest_samples: int = 10  # Holding some back, and confirming a goal, take this many samples.
     unseen_noise: float = 10.0  # New data is taken to add this share of noise, over their number.
     side_samples: int = 16  # Bisection chooses its side on this many samples.
     extra_cut_work: float = 2e10  # Bisection tries one more cut if that takes less work.
-    noise_work: float = 3e11  # Measuring the noise terms aims at this much work.
+    noise_work: float = 6e10  # Measuring the noise terms aims at this much work.
     noise_batch_work: float = 1.2e12  # Past this much work, neighbours are measured together.
     min_noise_samples: int = 3  # Noise terms are measured on at least this many samples.
     max_inner_runs: int = 16  # Branches and loops are measured in this many runs of the model.
@@ -111,7 +117,11 @@ class Tuning:
     budget_tries: int = 6  # A choice over its budget is solved at most this many times.
     budget_backoff: float = 1.5  # Each try multiplies the cut in the budget by this.
     cost_variation: float = 0.6  # A variant scales each cost by a log-normal with this sigma.
-    survey_steps: tuple[int, ...] = (0, 6, 14, 26, 44, 72)  # Every search scores these.
+    survey_steps: tuple[int, ...] = (0, 6, 14, 26, 44, 72)  # A search scores these for its front.
+    survey_work: float = 3e9  # It does so only if scoring one takes less work than this.
+    hopeless_db: float = 4.0  # Else it skips those that are predicted this far under the goal.
+    ends_work: float = 5e9  # Ends that only hooks want are scored with this much work.
+    min_ends_samples: int = 8  # They are scored on at least this many samples.
     cheaper_steps: int = 14  # Cheaper choices are sought this many steps under a passing one.
     cheaper_share: float = 0.95  # A choice is tried under this share of the best's added cost.
     max_trials: int = 64  # At most this many cheaper choices are tried.

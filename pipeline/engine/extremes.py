@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, compress
 
 import numpy as np
 
@@ -57,8 +57,13 @@ def _lowest_maximum(row_maxima: Array) -> float:
     return float(kept.min()) if kept.size else np.nan
 
 
-def _inside(model: Model, tensors: list[Tensor], samples: Samples) -> dict[Tensor, Array]:
-    """Let XNNPACK reduce each tensor while it is in cache. Leaves out those that are not finite."""
+def _inside(
+    model: Model, tensors: list[Tensor], samples: Samples, whole: Sequence[Tensor] = ()
+) -> dict[Tensor, Array]:
+    """Let XNNPACK reduce each tensor while it is in cache. Leaves out those that are not finite.
+
+    The `whole` ones are fetched, as are those that hold an infinity in the first sample.
+    """
     graph, b = model.main, Builder()
     ends: dict[Tensor, list[Tensor]] = {}
     logits, rows = _logits(graph), {}
@@ -80,15 +85,20 @@ def _inside(model: Model, tensors: list[Tensor], samples: Samples) -> dict[Tenso
     packed = b.add("PACK", flat, [len(flat)], "PackOptions", valuesCount=len(flat))
     # XNNPACK's reductions do not say when they meet a NaN.
     risky = [op.outputs[0] for op in graph.operators if op.has(Trait.MAKES_NAN)]
-    outputs = packed, *rows.values(), *risky
+    outputs = packed, *rows.values(), *risky, *whole
     session = Session.simulating(model, Graph(graph.inputs, outputs, tuple(b.operators)))
+    if not whole and any(_is_unbounded(t) for op in graph.operators for t in op.operands):
+        peaks = np.abs(session.run(samples[0])[0]).reshape(-1, 2).max(1)
+        if unbounded := list(compress(tensors, peaks >= FLT_MAX)):
+            return _inside(model, tensors, samples, unbounded)
 
-    def run(sample: Sequence[Array]) -> tuple[Array, list[float], bool]:
-        first, *rest = session.run(sample)
-        has_nan = any(np.isnan(values).any() for values in rest[len(rows) :])
-        return first, list(map(_lowest_maximum, rest[: len(rows)])), has_nan
+    def run(sample: Sequence[Array]) -> tuple[Array, list[float], bool, list[Array]]:
+        values = iter(session.run(sample))
+        first, lowest = next(values), [_lowest_maximum(next(values)) for _ in rows]
+        has_nan = any([np.isnan(next(values)).any() for _ in risky])  # noqa: C419
+        return first, lowest, has_nan, [record_of(next(values), logits=t in logits) for t in whole]
 
-    pairs, row_maxima, nans = zip(
+    pairs, row_maxima, nans, fetched = zip(
         *track(each(run, samples), "calibrate", len(samples)), strict=True
     )
     if any(nans):
@@ -99,8 +109,15 @@ def _inside(model: Model, tensors: list[Tensor], samples: Samples) -> dict[Tenso
     by_tensor = dict(zip(tensors, records, strict=True))
     for tensor, column in zip(rows, zip(*row_maxima, strict=True), strict=True):
         by_tensor[tensor][:, ROW_MAXIMUM] = column
-    finite = np.abs(records[..., :2]).max((1, 2)) < FLT_MAX
-    return {tensor: by_tensor[tensor] for tensor, ok in zip(tensors, finite, strict=True) if ok}
+    finite = compress(tensors, np.abs(records[..., :2]).max((1, 2)) < FLT_MAX)
+    stacked = map(np.stack, zip(*fetched, strict=True))
+    return {t: by_tensor[t] for t in finite} | dict(zip(whole, stacked, strict=True))
+
+
+def _is_unbounded(tensor: Tensor) -> bool:
+    """Whether a tensor is one infinite number, as for a mask or the padding of a max pool."""
+    scalar = tensor.is_constant and tensor.is_float and tensor.size == 1
+    return bool(scalar and abs(tensor.values.item()) >= FLT_MAX)
 
 
 def record_of(values: Array, *, logits: bool = False) -> Array:

@@ -1,7 +1,8 @@
 """Measures the signal, the noise and the decisions in one sample's outputs, by their kinds."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,20 +17,65 @@ def parts_for(graph: Graph, task: Task) -> list[Part]:
     return list(task.parts) or output_parts(graph)
 
 
-def squared_sums(parts: Sequence[Part], pairs: Sequence[Pair]) -> list[tuple[float, ...]]:
-    """The squared signal of each part, then its squared error, from values and their errors."""
-    return list(
-        zip(*(_sums(part, *map(part.of, pairs[part.output])) for part in parts), strict=True)
-    )
+def _power(values: Array) -> float:
+    flat = values.reshape(-1)
+    return float(np.einsum("i,i", flat, flat))
 
 
-def _sums(part: Part, real: Array, error: Array) -> tuple[float, float]:
-    if part.probability_power is None:
-        return np.square(real - part.offset).sum(), np.square(error).sum()
-    # Many samples have no score near zero, so all take the mean signal.
-    return part.probability_power * real.size, np.square(
-        sigmoid(real + error) - sigmoid(real)
-    ).sum()
+class _Bundle:
+    """The parts that pick elements from one output. A detector has dozens, summed in one go."""
+
+    def __init__(self, parts: Mapping[int, Part]) -> None:
+        masks = [np.asarray(part.mask) for part in parts.values()]
+        sizes = list(map(np.count_nonzero, masks))
+        self.positions, self.width = list(parts), masks[0].size
+        self.elements = np.concatenate(list(map(np.flatnonzero, masks)))
+        self.starts = np.cumsum([0, *sizes[:-1]])
+        self.offsets = np.repeat([part.offset for part in parts.values()], sizes)
+
+    def powers(self, values: Array, *, centred: bool) -> Array:
+        picked = values.reshape(-1, self.width).take(self.elements, 1)
+        if centred:
+            picked -= self.offsets
+        return np.add.reduceat(np.square(picked, out=picked), self.starts, 1).sum(0)
+
+
+class Meter:
+    """Sums the squared signal and the squared error of each part, from values and their errors."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        masked: dict[int, dict[int, Part]] = defaultdict(dict)
+        for at, part in enumerate(parts):
+            if part.mask is not None and part.mask.any() and part.probability_power is None:
+                masked[part.output][at] = part
+        self._bundles = {output: _Bundle(own) for output, own in masked.items()}
+
+    def signal(self, pairs: Sequence[Pair]) -> Array:
+        def alone(part: Part) -> float:
+            real = part.of(pairs[part.output][0])
+            if part.probability_power is None:
+                return _power(real - part.offset)
+            # Many samples have no score near zero, so all take the mean signal.
+            return part.probability_power * real.size
+
+        return self._sums([real for real, _ in pairs], alone, centred=True)
+
+    def noise(self, pairs: Sequence[Pair]) -> Array:
+        def alone(part: Part) -> float:
+            real, error = map(part.of, pairs[part.output])
+            plain = part.probability_power is None
+            return _power(error if plain else sigmoid(real + error) - sigmoid(real))
+
+        return self._sums([error for _, error in pairs], alone, centred=False)
+
+    def _sums(self, sides: list[Array], alone: Callable[[Part], float], *, centred: bool) -> Array:
+        sums: dict[int, float] = {}
+        for output, bundle in self._bundles.items():
+            if sides[output].size % bundle.width == 0:
+                powers = bundle.powers(sides[output], centred=centred)
+                sums |= zip(bundle.positions, powers.tolist(), strict=True)
+        return np.array([sums[at] if at in sums else alone(x) for at, x in enumerate(self.parts)])
 
 
 def agreement(task: Task, graph: Graph, pairs: Sequence[Pair]) -> float:

@@ -16,12 +16,13 @@ import numpy as np
 
 from pipeline.analysis.liveness import Liveness, divisible
 from pipeline.config.tuning import TUNING
-from pipeline.engine.detections import matched
-from pipeline.engine.measures import parts_for, squared_sums
+from pipeline.engine.detections import Pair, matched
+from pipeline.engine.measures import Meter, parts_for
 from pipeline.engine.piecewise import in_pieces, is_large
 from pipeline.engine.score import aligned
 from pipeline.engine.session import Session
 from pipeline.engine.simulation import lower
+from pipeline.engine.work import run_work
 from pipeline.formats.samples import Samples
 from pipeline.formats.task import Task
 from pipeline.graph import Array, Graph, Grid, Model, Operator, Tensor
@@ -30,16 +31,6 @@ from pipeline.util.workers import each
 
 Values = dict[Tensor, Array]
 _ZERO = np.zeros(1)
-
-
-def _run_work(op: Operator) -> int:
-    return op.macs + TUNING.element_work * sum(t.size for t in op.outputs) + TUNING.operator_work
-
-
-def work_of(operators: Sequence[Operator], samples: int) -> int:
-    """Count the work, in multiply-accumulates, to build operators and run them on samples."""
-    run = sum(map(_run_work, operators)) + TUNING.piece_work
-    return TUNING.build_work * len(operators) + samples * run
 
 
 @dataclass(frozen=True)
@@ -63,7 +54,7 @@ class Probe:
         self.positions = {op: at for at, op in enumerate(operators)}
         self.live, self.task = Liveness(self.graph), Task()
         self.cuts = self._cuts()
-        self._before = list(accumulate(map(_run_work, operators), initial=0))
+        self._before = list(accumulate(map(run_work, operators), initial=0))
         self._pieces: list[tuple[Graph, Session]] = []
         self._values: list[Values] = []
         self._signal = np.empty(0)
@@ -102,13 +93,14 @@ class Probe:
     def load(self, samples: Samples) -> None:
         """Run the float model on the samples that all measurements will use."""
         self.task, self.parts = samples.task, parts_for(self.graph, samples.task)
+        self._meter = Meter(self.parts)
         self._pieces = [self._piece(a, self.graph.operators[a:b]) for a, b in pairwise(self.cuts)]
 
         def run(sample: list[Array]) -> Values:
             return _run(dict(zip(self.graph.inputs, sample, strict=True)), self._pieces)
 
         self._values = list(each(run, samples))
-        self._signal = np.sum([self._squares(values, values)[0] for values in self._values], 0)
+        self._signal = np.sum([self._meter.signal(self._pairs(x, x)) for x in self._values], 0)
 
     def noises(self, changes: Sequence[Change], label: str) -> Array:
         """Return [change, part of the outputs]: the squared error over the squared float values."""
@@ -123,7 +115,7 @@ class Probe:
         for op, inputs in change.inputs.items():
             operators[self.positions[op] - start] = op.with_inputs(inputs)
         pieces = [self._piece(start, operators, change.rounding), *self._pieces[last:]]
-        errors = [self._squares(x, _run(dict(x), pieces))[1] for x in self._values]
+        errors = [self._meter.noise(self._pairs(x, _run(dict(x), pieces))) for x in self._values]
         return np.asarray(np.sum(errors, 0))
 
     def _span(self, change: Change) -> tuple[int, int]:
@@ -144,9 +136,9 @@ class Probe:
         session = self._large and in_pieces(lower(self.model.calling(piece), grids))
         return piece, session or Session.simulating(self.model, piece, grids)
 
-    def _squares(self, expected: Values, actual: Values) -> list[tuple[float, ...]]:
+    def _pairs(self, expected: Values, actual: Values) -> list[Pair]:
         pairs = [aligned(expected.get(t, _ZERO), actual.get(t, _ZERO)) for t in self.graph.outputs]
-        return squared_sums(self.parts, matched(self.task.rows, pairs)[0])
+        return matched(self.task.rows, pairs)[0]
 
 
 def _run(values: Values, pieces: Sequence[tuple[Graph, Session]]) -> Values:

@@ -1,15 +1,15 @@
 """How far a model's outputs are from the float model's."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from pipeline.engine.detections import matched
-from pipeline.engine.measures import agreement, parts_for, squared_sums
+from pipeline.engine.measures import Meter, agreement, parts_for
+from pipeline.engine.reference import Reference
 from pipeline.engine.session import Session
 from pipeline.errors import UserError
 from pipeline.formats.samples import Samples
@@ -18,8 +18,6 @@ from pipeline.graph import Array, Model
 from pipeline.graph.tensor import FLT_MAX
 from pipeline.util.workers import each
 
-# The float outputs are kept between candidates up to this size, and run again beyond it.
-KEPT_BYTES = 2**26
 MOST_DB = 200.0
 Metric = Callable[[list[Array], Array | None], float]
 """A user's task metric of one sample, from its outputs and its label. Higher is better."""
@@ -89,29 +87,16 @@ class Scorer:
         self.model, self.samples, self.metric = model, samples, metric
         self.task = samples.task
         self.parts = parts_for(model.main, self.task)
-        size = sum(tensor.size * 4 for tensor in model.main.outputs)
-        self._room = KEPT_BYTES // max(size, 1)
-        self._kept: dict[int, list[Array]] = {}
-
-    @cached_property
-    def _float(self) -> Session:
-        return Session.simulating(self.model)
-
-    def expected(self, index: int, sample: Sequence[Array]) -> list[Array]:
-        outputs = self._kept.get(index) or self._float.run(sample)
-        if index < self._room:
-            self._kept[index] = outputs
-        return outputs
+        self.reference, self._meter = Reference(model, samples), Meter(self.parts)
 
     def score(self, session: Session, *, detailed: bool = False) -> Score:
-        _ = self._float  # Made here, so that two threads do not both make it.
-
         def compare(index: int, expected: list[Array], actual: list[Array]) -> tuple[Any, ...]:
             pairs = [aligned(*pair) for pair in zip(expected, actual, strict=True)]
             judged, found = matched(self.task.rows, pairs)
             return (
                 [np.abs(error).mean() if error.size else 0.0 for _, error in judged],
-                *squared_sums(self.parts, judged),
+                self._meter.signal(judged),
+                self._meter.noise(judged),
                 self._hits(index, expected, actual),
                 found if self.task.rows else agreement(self.task, self.model.main, pairs),
                 [_details(*pair) for pair in pairs] if detailed else [],
@@ -119,11 +104,13 @@ class Scorer:
 
         def alone(index: int) -> tuple[Any, ...]:
             sample = self.samples[index]
-            return compare(index, self.expected(index, sample), session.run(sample))
+            return compare(index, self.reference.outputs(index, sample), session.run(sample))
 
         indices = range(len(self.samples))
         if self.task.state:
-            rows = list(map(compare, indices, self._stream(self._float), self._stream(session)))
+            rows = list(
+                map(compare, indices, *map(self._stream, (self.reference.session, session)))
+            )
         else:
             rows = list(each(alone, indices))
         return Score(*(np.array(column, np.float64) for column in zip(*rows, strict=True)))
@@ -182,10 +169,10 @@ def aligned(expected: Array, actual: Array) -> tuple[Array, Array]:
                 f"where the float model gives {list(expected.shape)}."
             )
         actual = actual.reshape(expected.shape)
-    real = np.array(expected, np.float64, ndmin=1)
+    real, error = (np.array(side, np.float64, ndmin=1) for side in (expected, actual))
     with np.errstate(invalid="ignore"):
-        error = np.array(actual, np.float64, ndmin=1) - real
-    if not np.abs(error).max(initial=0) < FLT_MAX / 2:
+        error -= real
+    if not -FLT_MAX / 2 < error.min(initial=0) <= error.max(initial=0) < FLT_MAX / 2:
         finite = np.abs(real) < FLT_MAX
         error = np.nan_to_num(error, nan=FLT_MAX, posinf=FLT_MAX, neginf=FLT_MAX)
         real, error = np.where(finite, real, 0), np.where(finite, error, 0)

@@ -27,6 +27,8 @@ from pipeline.util.workers import interruptibly, thread_count
 
 # The threads share one interpreter if the weights take more than this.
 SHARED_BYTES = 2**28
+# A run simulates dozens of models, for which the disk is too slow. Larger ones go there.
+SIMULATED_BYTES = 2**29
 
 _starting = threading.Lock()
 _FAULTS = RuntimeError, ValueError, MemoryError
@@ -50,7 +52,8 @@ class Session:
         called = without_slow_blocks(called, delegate=delegate)
         self._blocks = {op.outputs[0] for op in called.main.operators if has_blocks(op)}
         size = sum(tensor.bytes for tensor in called.tensors if tensor.is_constant)
-        self._file = self._source(called, on_disk=on_disk or size > HELD_BYTES)
+        held = SIMULATED_BYTES if simulated else HELD_BYTES
+        self._file = self._source(called, on_disk=on_disk or size > held)
         # Each interpreter packs its own copy of the weights. Threads take turns on a large one.
         shared = size > SHARED_BYTES and not (self._stateful or self._loops)
         self._threads = thread_count() if shared else 1

@@ -1,6 +1,7 @@
 """Lowers any model to a float LiteRT one that rounds wherever the original has a grid.
 
-    CONV(uint8) -> t     =>     CONV(float) -> MUL -> ROUND -> MAXIMUM -> MINIMUM -> MUL -> t
+    CONV(uint8) -> t     =>     CONV(float) -> QUANTIZE -> DEQUANTIZE -> t
+    CONV(int16) -> t     =>     CONV(float) -> MUL -> ROUND -> MAXIMUM -> MINIMUM -> MUL -> t
 
 XNNPACK runs all of these, so rounding costs a fraction of the float run, at any width.
 A dynamic-range operator keeps its integer weights, so that the real kernel rounds its input.
@@ -20,6 +21,8 @@ from pipeline.util.mapped import Store
 
 # LiteRT's resolver has no version 1 of these.
 _FIRST_VERSION = {"BROADCAST_TO": 2}
+# An end of a grid this many steps from zero is meant to clip nothing.
+_OUT_OF_REACH = 2**30
 
 
 def lower(model: Model, rounding: Mapping[Tensor, Grid] | None = None) -> Model:
@@ -87,12 +90,21 @@ class _Lowering:
     def round(self, raw: tuple[Tensor, ...], tensors: tuple[Tensor, ...]) -> None:
         for unrounded, tensor in zip(raw, tensors, strict=True):
             if grid := self.grids.get(tensor):
-                scale, zero = float(grid.scale[0]), int(grid.zero_point[0])
-                low, high = grid.dtype.limits
-                low = zero + 1 if tensor in self.positive else low
-                steps = self.b.map("ROUND", self.b.map("MUL", unrounded, 1 / scale))
-                steps = self.b.map("MINIMUM", self.b.map("MAXIMUM", steps, low - zero), high - zero)
-                self.b.map("MUL", steps, scale, into=self.floats.get(tensor, tensor))
+                into = self.floats.get(tensor, tensor)
+                self.onto(grid, unrounded, into, positive=tensor in self.positive)
+
+    def onto(self, grid: Grid, values: Tensor, into: Tensor, *, positive: bool) -> None:
+        b, (low, high) = self.b, grid.dtype.limits
+        scale, zero = float(grid.scale[0]), int(grid.zero_point[0])
+        if grid.dtype.bits == 8 and low <= zero <= high and not positive and values.size:
+            integers = b.add("QUANTIZE", [values], values.like("", grid.dtype, grid))
+            b.add("DEQUANTIZE", [integers], into)
+            return
+        steps = b.map("ROUND", b.map("MUL", values, 1 / scale))
+        for code, end in (("MAXIMUM", 1 if positive else low - zero), ("MINIMUM", high - zero)):
+            if abs(end) < _OUT_OF_REACH:
+                steps = b.map(code, steps, end)
+        b.map("MUL", steps, scale, into=into)
 
     def operator(self, op: Operator) -> None:
         b = self.b

@@ -23,6 +23,8 @@ class Samples(Sequence[Sample]):
     all_labels: Array | Sequence[Array] | None = None
     task: Task = field(default_factory=Task)
     """How the model's outputs on these samples are judged."""
+    outputs: dict[object, dict[int, list[Array]]] = field(default_factory=dict, repr=False)
+    """By model and position, the float outputs that `engine.reference` has kept."""
 
     def __len__(self) -> int:
         return len(self.indices)

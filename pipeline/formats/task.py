@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import auto
+from functools import cached_property
+
+import numpy as np
 
 from pipeline.graph import Array, Tensor
 from pipeline.util.choice import Choice
@@ -38,11 +41,15 @@ class Part:
     probability_power: float | None = None
     """If the part is measured after a sigmoid, the mean square that this gives on all samples."""
 
+    @cached_property
+    def _elements(self) -> Array:
+        return np.flatnonzero(np.asarray(self.mask))
+
     def of(self, values: Array) -> Array:
         """This part of an output. The mask repeats over a larger batch."""
         if self.mask is None or values.size % self.mask.size:
             return values
-        return values.reshape(-1, self.mask.size)[:, self.mask]
+        return values.reshape(-1, self.mask.size).take(self._elements, 1)
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ def moments_of(site: Site, seen: Stream, exact: Stream | None = None) -> Moments
         inputs *= weigh
         release()
         drift = None if lost is None else inputs.T @ lost
-        return Moments(len(inputs), products(inputs[None], inputs[None]), drift)
+        return Moments(len(inputs), products(inputs[None]), drift)
 
     count = len(seen.states)
     step = max(LANGUAGE.batch_rows // len(seen.inputs(0, site)), 1)

@@ -58,8 +58,9 @@ class Recipe:
     """For each output that callers feed back, its input."""
     constants: dict[tuple[Operator, int, Mode], Value] = field(default_factory=dict, init=False)
     """The constants other than weights that plans have rounded so far, by use."""
-    _nearest: dict[tuple[object, ...], Tensor] = field(default_factory=dict, init=False)
-    _store: Store = field(default_factory=Store, init=False)
+    _nearest: dict[tuple[object, ...], Tensor] = field(default_factory=dict)
+    """The weights that were rounded to the nearest, which every changed copy shares."""
+    _store: Store = field(default_factory=Store)
     _clamped: dict[int, ClampedRanges] = field(default_factory=dict, init=False)
 
     def layers(self, chosen: Layers) -> dict[str, Mode]:
@@ -125,9 +126,11 @@ class Recipe:
             if (chosen := self.rounding.weights.get((op, encoding))) and not op.layout:
                 return {index: chosen.weights}  # A table that is another layer's weights too.
             form = (encoding, axis) if axis is not None else ((encoding[0], Granularity.layer), 0)
-            own, buffer = (tensor, form), (tensor.values.ctypes.data, tensor.shape, form)
+            relative = not self.scheme.one_compatible
+            own = tensor, form, relative
+            buffer = tensor.values.ctypes.data, tensor.shape, form, relative
             if buffer not in known:
-                made = round_weights(tensor, *form, relative=not self.scheme.one_compatible)
+                made = round_weights(tensor, *form, relative=relative)
                 known[buffer] = kept_in(self._store, made)
             if own not in known:
                 known[own] = replace(known[buffer], name=tensor.name)

@@ -6,13 +6,14 @@ from functools import cached_property
 import numpy as np
 
 from pipeline.engine.layer_errors import LayerError, layer_errors, matching_layers
+from pipeline.engine.work import within
 from pipeline.formats.samples import Samples
 from pipeline.graph import Model
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
 
 # Enough to rank the layers, at a small share of a run's time.
-LAYER_SAMPLES = 8
+LAYER_SAMPLES, FEWEST_LAYER_SAMPLES, LAYER_WORK = 8, 2, 1.5e9
 
 
 @dataclass
@@ -35,7 +36,9 @@ class Comparison:
             return []
 
         def measure() -> Arrays:
-            errors = layer_errors(self.reference, self.result, samples.spread(LAYER_SAMPLES))
+            few = samples.spread(LAYER_SAMPLES)
+            few = within(LAYER_WORK, self.reference, few, FEWEST_LAYER_SAMPLES)
+            errors = layer_errors(self.reference, self.result, few)
             return {"figures": np.array([(e.signal, e.mse, e.tae, e.mpeir) for e in errors])}
 
         figures = self.run.memo(measure, "layer errors", self.key, shared=True)["figures"]

@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.analysis.weights import is_gate, sole_users
 from pipeline.config.tuning import TUNING
 from pipeline.engine.layerwise import Layerwise, affordable
+from pipeline.engine.work import within
 from pipeline.formats.samples import Samples
 from pipeline.graph import FLOAT, Array, Mode, Model, Operator, Tensor
 from pipeline.graph.tensor import stored
@@ -47,9 +48,14 @@ class _Job:
     headroom: float
 
     @property
+    def span(self) -> int:
+        """Errors cancel among at most this many inputs. At 8 bits, more gain next to nothing."""
+        return TUNING.max_depth if self.mode.weights.bits < 8 else TUNING.max_int8_depth
+
+    @property
     def elements(self) -> int:
         depth = self.patches.depth
-        covariance = self.patches.groups * depth * min(depth, TUNING.max_depth)
+        covariance = self.patches.groups * depth * min(depth, self.span)
         return self.inputs.size + self.rounds * covariance
 
 
@@ -61,6 +67,8 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
     """Round every weighted operator for `mode`, in the way that `recipe.rounding` says."""
     model, method, own = recipe.model, recipe.rounding, sole_users(recipe.model)
     operators, samples = weighted_operators(model), affordable(model, samples)
+    if mode.weights.bits == 8:
+        samples = within(TUNING.int8_round_work, model, samples, 2 * TUNING.min_round_samples)
     exact, quantized, twins = Layerwise(model, samples), None, {}
     # 4-bit weights absorb the error of earlier operators. At 8 bits that error is mostly noise.
     if method.compensate and mode == recipe.scheme.default and mode.weights.bits == 4:
@@ -80,10 +88,10 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
         if op.bias and not op.bias.is_constant:
             continue
         patches = _patches(op, len(samples), method.seed)
-        inputs = seen = patches.joined(exact.before(op, op.data_input, patches.take))
+        inputs = seen = np.concatenate(exact.before(op, op.data_input, patches.take), 1)
         if quantized:
             twin = twins[op]
-            seen = patches.joined(quantized.before(twin, twin.data_input, patches.take))
+            seen = np.concatenate(quantized.before(twin, twin.data_input, patches.take), 1)
         job = _Job(patches, resolved, inputs, seen, method.compensate and op in own, headroom)
         if method.compensate and op not in own and op in recipe.weights:
             form = op.code, op.weights.shape, patches.groups, resolved.encoding
@@ -106,8 +114,9 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
 def _patches(op: Operator, samples: int, seed: int) -> Patches:
     patches = Patches(op, seed)
     width = patches.groups * patches.depth
-    room = TUNING.patch_elements // width // (4 if patches.groups > 1 else 1)
-    rows = min(max(TUNING.patches_per_input * patches.depth, TUNING.min_patches), room)
+    thrift = 4 if patches.groups > 1 else 1  # Each group has few inputs, and costs a transposition.
+    wanted = max(TUNING.patches_per_input * patches.depth, TUNING.min_patches // thrift)
+    rows = min(wanted, TUNING.patch_elements // width // thrift)
     patches.count = max(-(-rows // samples), 1)
     return patches
 
@@ -130,10 +139,10 @@ def _calibrate(job: _Job, method: Rounding) -> Calibrated | None:
     weights = patches.matrix(op.weights.values)
     missing = None if job.seen is job.inputs else (job.inputs - job.seen) @ weights.mT
     seen = np.subtract(job.seen, means[1], out=job.seen) if method.correct_bias else job.seen
-    covariances = [total / rows for total in products(seen, seen)]
+    covariances = [total / rows for total in products(seen, job.span)]
     if missing is not None:
         weights = weights.copy()
-        for span, covariance in zip(spans_of(patches.depth), covariances, strict=True):
+        for span, covariance in zip(spans_of(patches.depth, job.span), covariances, strict=True):
             steady = damped(covariance, TUNING.absorb_damping * (covariance.shape[1] / rows))
             change = np.linalg.solve(steady, seen[..., span].mT @ missing / rows)
             weights[..., span] += change.mT
@@ -181,7 +190,7 @@ class _Shared:
             return
         self.patches, self.mode, self.means[job.patches.op] = job.patches, job.mode, means
         seen = job.seen - means[1] if self.method.correct_bias else job.seen
-        sums = products(seen, seen)
+        sums = products(seen, job.span)
         for total, earlier in zip(sums, self.sums, strict=False):
             total += earlier
         self.sums = list(map(self.store.keep, sums))

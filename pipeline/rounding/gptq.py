@@ -8,6 +8,7 @@ column to the first leaves each a choice of the nearest integer.
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -17,15 +18,15 @@ from pipeline.graph.arithmetic import asymmetric, symmetric
 from pipeline.graph.blocks import searched_scales, usable_range
 
 
-def spans_of(depth: int) -> list[slice]:
+def spans_of(depth: int, most: int | None = None) -> list[slice]:
     """Divide a layer's inputs into spans whose covariances fit in memory. Most layers have one."""
-    count = -(-depth // TUNING.max_depth)
+    count = -(-depth // (most or TUNING.max_depth))
     return [slice(at * depth // count, (at + 1) * depth // count) for at in range(count)]
 
 
-def products(left: Array, right: Array) -> list[Array]:
-    """Sum the outer products of two sets of rows [group, row, depth], within each span."""
-    return [left[..., span].mT @ right[..., span] for span in spans_of(left.shape[-1])]
+def products(rows: Array, most: int | None = None) -> list[Array]:
+    """Sum the outer products of rows [group, row, depth], within each span."""
+    return [rows[..., span].mT @ rows[..., span] for span in spans_of(rows.shape[-1], most)]
 
 
 def damped(covariance: Array, share: float) -> Array:
@@ -43,19 +44,19 @@ class Compensator:
     """Rounds any weights for inputs with a covariance [group, depth, depth] in each span."""
 
     def __init__(self, covariances: Sequence[Array]) -> None:
-        depth = sum(covariance.shape[1] for covariance in covariances)
+        *starts, depth = accumulate((x.shape[1] for x in covariances), initial=0)
         self.importance = np.empty((len(covariances[0]), depth), np.float32)
         """[group, depth]: the variance of each input that the later ones cannot stand in for."""
         self._spans: list[tuple[Array, Array]] = []
-        for span, covariance in zip(spans_of(depth), covariances, strict=True):
+        for start, covariance in zip(starts, covariances, strict=True):
             # The inputs with the most variance go first, while the most weights are left to move.
             order = np.argsort(np.einsum("gii->i", covariance), kind="stable")
             # NumPy factors in float64.
             factor = np.linalg.cholesky(covariance.take(order, 1).take(order, 2))
             pivots = np.einsum("gii->gi", factor)
             pull = np.ascontiguousarray((factor / pivots[:, None]).swapaxes(1, 2))
-            self.importance[:, order + span.start] = np.square(pivots)
-            self._spans.append((order + span.start, pull))
+            self.importance[:, order + start] = np.square(pivots)
+            self._spans.append((order + start, pull))
 
     def round(
         self, weights: Array, mode: Mode, axis: int = 0, headroom: float = 1.0

@@ -36,7 +36,7 @@ class Patches:
         return np.ascontiguousarray(np.moveaxis(matrix.reshape(-1, *rest), 0, axis))
 
     def take(self, index: int, values: Array) -> Array:
-        """Take patches [row, tap, channel], at positions that depend only on the sample's index."""
+        """Take patches [group, row, depth], at positions that depend only on the sample's index."""
         key = values.shape, index % TUNING.patch_draws
         if key not in self._draws:
             self._draws[key] = self._draw(*key)
@@ -44,12 +44,10 @@ class Patches:
         patches = values.reshape(-1, self.channels).take(pixels, axis=0)
         if outside is not None:
             patches[outside] = 0
-        return patches
-
-    def joined(self, pieces: list[Array]) -> Array:
-        rows = np.concatenate(pieces)
-        rows = rows.reshape(*rows.shape[:2], self.groups, self.channels // self.groups)
-        return np.ascontiguousarray(rows.transpose(2, 0, 1, 3)).reshape(self.groups, -1, self.depth)
+        grouped = patches.reshape(*pixels.shape, self.groups, self.channels // self.groups)
+        return np.ascontiguousarray(grouped.transpose(2, 0, 1, 3)).reshape(
+            self.groups, len(pixels), self.depth
+        )
 
     def _draw(self, shape: tuple[int, ...], draw: int) -> tuple[Array, Array | None]:
         """The pixel under each tap of some output positions, and which taps lie in the padding."""

@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
@@ -58,6 +59,7 @@ def each(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Resu
     try:
         for start in range(0, len(items), size):
             pending.append(_pool(threads, os.getpid()).submit(batch, start))
+            _stop_if_abandoned()
             if len(pending) > 2 * threads:
                 yield from pending.popleft().result()
         while pending:
@@ -78,7 +80,28 @@ def interruptibly(call: Callable[[], Result]) -> Result:
 
     threading.Thread(target=run, daemon=True).start()
     while wait([outcome], timeout=0.1).not_done:
-        # Only the main thread gets the interrupt. A worker learns of it from `each`.
-        if hasattr(_inside, "abandoned") and _inside.abandoned.is_set():
-            raise CancelledError
+        _stop_if_abandoned()
     return outcome.result()
+
+
+def _stop_if_abandoned() -> None:
+    """Only the main thread gets an interrupt. The others learn of it from `each` or `beside`."""
+    if hasattr(_inside, "abandoned") and _inside.abandoned.is_set():
+        raise CancelledError
+
+
+@contextmanager
+def beside(call: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
+    """Start a call while the caller goes on, and give the function that waits for its result.
+
+    Both may use `each`. One then has work for the cores while the other is in a serial part.
+    """
+    if thread_count() == 1 or hasattr(_inside, "worker"):
+        yield cache(call)
+        return
+    abandoned = threading.Event()
+    with ThreadPoolExecutor(1, "", setattr, (_inside, "abandoned", abandoned)) as own:
+        try:
+            yield own.submit(call).result
+        finally:
+            abandoned.set()

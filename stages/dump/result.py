@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.analysis.cost import cost_of
 from pipeline.config import DumpConfig, Propagation
 from pipeline.edits.edit import Edit
+from pipeline.engine.piecewise import is_large
 from pipeline.engine.score import Score, Scorer
 from pipeline.errors import UserError, some
 from pipeline.formats.flatbuffer.reader import read_model
@@ -33,6 +34,7 @@ from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
 from pipeline.targets.verify import faults, verify
 from pipeline.util.files import replacing, sha256
+from pipeline.util.workers import beside
 from stages.dump.bundle import write_bundle
 from stages.dump.c_text import check_names
 from stages.dump.firmware import write_firmware
@@ -116,7 +118,11 @@ class Dump(DumpConfig, Stage):
 
     def judge(self, written: Written, path: Path, source: Model) -> None:
         """Record the figures of the file `path`, and raise a `UserError` if it is to be refused."""
-        judge(written, path)
+        # The report's passes run meanwhile, but not while the result is timed.
+        shown = self.report and self.layer_errors and not is_large(written.model)
+        with beside(lambda: shown and written.comparison.layer_errors) as compared:
+            judge(written, path)
+            compared()
         if self.latency:
             record_latency(written, source)
 

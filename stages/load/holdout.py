@@ -12,16 +12,15 @@ import numpy as np
 
 from pipeline.analysis.proxy_outputs import final_softmax
 from pipeline.config import DataConfig
-from pipeline.engine.session import Session
+from pipeline.config.tuning import TUNING
+from pipeline.engine.reference import Reference
 from pipeline.errors import UserError
-from pipeline.formats.samples import Sample, Samples
+from pipeline.formats.samples import Samples
 from pipeline.graph import Model
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
 from pipeline.util.workers import each
 
-# With fewer samples than this, all are needed for the ranges.
-FEWEST_TO_SPLIT = 10
 # More held-back samples than this add time, and little certainty.
 MOST_HELD_BACK = 500
 # Among this many, a plain draw is even enough.
@@ -38,7 +37,7 @@ def check_split(config: DataConfig) -> None:
 
 def held_count(samples: int, share: float) -> int:
     """How many of the samples to hold back."""
-    splits = share and samples >= FEWEST_TO_SPLIT
+    splits = share and samples >= TUNING.fewest_samples
     return min(max(int(share * samples), 1), MOST_HELD_BACK) if splits else 0
 
 
@@ -50,13 +49,13 @@ def held_back(run: Run, model: Model, samples: Samples, count: int, seed: int) -
         return sorted(draw.sample(range(len(samples)), count))
 
     def measure() -> Arrays:
-        session = Session.simulating(model)
+        reference = Reference(model, samples)
 
-        def confidence(sample: Sample) -> float:
-            outputs = session.run(sample)
+        def confidence(index: int) -> float:
+            outputs = reference.outputs(index)
             return sum(float(outputs[i].max(-1).mean()) for i in scores)
 
-        return {"order": np.argsort(list(each(confidence, samples)), kind="stable")}
+        return {"order": np.argsort(list(each(confidence, range(len(samples)))), kind="stable")}
 
     order = run.memo(measure, "confidence")["order"].tolist()
     edges = (step * len(order) // count for step in range(count + 1))

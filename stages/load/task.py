@@ -6,12 +6,12 @@ from typing import Any
 
 from pipeline.analysis.fed_back import inferred_state, possible_state
 from pipeline.analysis.output_kinds import task_of
+from pipeline.engine.reference import Reference
 from pipeline.engine.session import Session
 from pipeline.errors import UserError, some
 from pipeline.formats.samples import Samples
 from pipeline.formats.task import Kind, Task
 from pipeline.graph import Model, Tensor
-from pipeline.util.workers import each
 
 # Kinds are inferred from at most this many samples, whose outputs take at most this many bytes.
 _SAMPLES, _BYTES = 32, 2**26
@@ -58,7 +58,7 @@ def task_for(model: Model, samples: Samples, state: Mapping[int, int], given: An
         for name, kind in _entries("outputs", given or {}, "{logits: scores}").items()
     }
     count = min(max(_BYTES // max(sum(tensor.bytes for tensor in outputs), 1), 2), _SAMPLES)
-    runs = list(each(Session.simulating(model).run, samples.spread(count)))
+    runs = Reference(model, samples.spread(count)).all_outputs()
     # The columns of a state are features, whatever their number.
     declared = dict.fromkeys(state, Kind.values) | declared
     return replace(task_of(model.main, runs, declared), state=state)

@@ -1,21 +1,23 @@
 """Tries a step of the refinement on the held-back samples.
 
 Those are few, so a step is scored on the noise that it can change, without the other kind to
-blur the result, and on several draws of that noise where the model is small.
+blur the result. Where the model is small and the verdict close, that noise is drawn several times.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Flag, auto
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from pipeline.analysis.proxy_outputs import behind_proxies, with_proxy_outputs
 from pipeline.config.tuning import TUNING
-from pipeline.engine.probe import work_of
 from pipeline.engine.score import Scorer
 from pipeline.engine.session import Session
+from pipeline.engine.work import within, work_of
 from pipeline.formats.samples import Samples
 from pipeline.graph import FLOAT, Grid, Model, Tensor
 from pipeline.plan.groups import groups_of
@@ -23,6 +25,7 @@ from pipeline.plan.recipe import Recipe
 from pipeline.rounding.calibrated import weighted_operators
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
+from pipeline.util.workers import beside
 from stages.refine.widening import after_the_last_macs
 
 
@@ -42,11 +45,14 @@ class Acceptance:
     def __init__(self, run: Run, recipe: Recipe, samples: Samples) -> None:
         self.run = run
         few = samples.spread(TUNING.acceptance_samples)
-        self.scorer = Scorer(with_proxy_outputs(recipe.model), few)
+        few = within(TUNING.acceptance_work, recipe.model, few, TUNING.min_acceptance_samples)
+        self.scorer = Scorer(recipe.model, few)
+        self.proxy_scorer = Scorer(with_proxy_outputs(recipe.model), few)
         work = work_of(recipe.model.main.operators, len(few))
         self.draws = int(np.clip(TUNING.acceptance_work // work, 1, TUNING.acceptance_draws))
         self.steps: list[dict[str, Any]] = []
-        self.known: dict[tuple[Recipe, Noise], Arrays] = {}
+        self.known: dict[tuple[Recipe, Noise, int], Arrays] = {}
+        self.groups = cache(lambda recipe: groups_of(recipe, recipe.scheme.default))
 
     def step(
         self,
@@ -63,54 +69,66 @@ class Acceptance:
         A `costly` step adds work at run time, or leaves less room for unusual samples.
         Both sides are measured as `finish` leaves them; it gets a name for each.
         """
-        if changed is recipe:
+        if changed is recipe or self.same_noise(recipe, changed, noise):
             return recipe
         sides = {f"before {name}": recipe, f"after {name}": changed}
-        before, after = (self.errors(finish(x, label), noise, label) for label, x in sides.items())
+        sides = {label: finish(side, label) for label, side in sides.items()}
+        share = TUNING.clear_gain if costly else 1.0
+        for draws in range(1, 2 if noise is Noise.weights else self.draws + 1):
+            first, second = (partial(self.errors, x, noise, k, draws) for k, x in sides.items())
+            with beside(first) as earlier:
+                after, before = second(), earlier()
+            old, new = float(before["mae"]), float(after["mae"])
+            lead = math.log((new + 1e-30) / (share * old + 1e-30))
+            if new == old or abs(lead) * math.sqrt(draws) > TUNING.clear_verdict:
+                break
         # Each part of the outputs has a vote too, whatever its size.
         votes = np.log((after["parts"] + 1e-30) / (before["parts"] + 1e-30))
-        old, new = float(before["mae"]), float(after["mae"])
-        gains = new < TUNING.clear_gain * old if costly else new <= old
+        gains = new < share * old if costly else new <= old
         # Where there was no error, the samples cannot show that a step is harmless.
         kept = bool(old > 0 and gains and (len(votes) == 1 or votes.mean() <= 0))
         errors = {"mae_before": old, "mae_after": new}
         self.steps.append({"name": name, "kept": kept, "noise": noise.name, **errors})
         return changed if kept else recipe
 
-    def errors(self, recipe: Recipe, noise: Noise, label: str) -> Arrays:
-        def measure() -> Arrays:
-            model = with_proxy_outputs(
-                _with_rounded_weights(recipe) if Noise.weights in noise else recipe.model
-            )
-            scorer = self.scorer
-            if noise is Noise.outputs:
-                model, scorer = recipe.model, Scorer(recipe.model, scorer.samples)
-            draws = [{}] if noise is Noise.weights else self.roundings(recipe, noise)
-            scores = [scorer.score(Session.simulating(model, None, x)) for x in draws]
-            parts = np.mean([np.sqrt(score.noise) for score in scores], (0, 1))
-            return {"mae": np.mean([score.mae for score in scores]), "parts": parts}
+    def same_noise(self, first: Recipe, second: Recipe, noise: Noise) -> bool:
+        """Whether two recipes round the same activations alike, and differ in nothing else."""
+        if Noise.weights in noise or first.model is not second.model:
+            return False
+        grids = (self.rounding(recipe, noise, 0).items() for recipe in (first, second))
+        ours, theirs = ({t: (grid.dtype, grid.span) for t, grid in side} for side in grids)
+        return ours == theirs
 
-        if (recipe, noise) not in self.known:
-            self.known[recipe, noise] = self.run.memo(measure, label)
-        return self.known[recipe, noise]
+    def errors(self, recipe: Recipe, noise: Noise, label: str, draws: int) -> Arrays:
+        """The mean errors over some draws of the noise."""
+        for draw in range(draws):
+            if (recipe, noise, draw) not in self.known:
+                measure = partial(self.measure, recipe, noise, draw)
+                self.known[recipe, noise, draw] = self.run.memo(measure, label, draw)
+        drawn = [self.known[recipe, noise, draw] for draw in range(draws)]
+        return {key: np.mean([errors[key] for errors in drawn], 0) for key in drawn[0]}
 
-    def roundings(self, recipe: Recipe, noise: Noise) -> list[dict[Tensor, Grid]]:
+    def measure(self, recipe: Recipe, noise: Noise, draw: int) -> Arrays:
+        model, scorer = recipe.model, self.scorer
+        if noise is not Noise.outputs:
+            model = _with_rounded_weights(recipe) if Noise.weights in noise else model
+            model, scorer = with_proxy_outputs(model), self.proxy_scorer
+        rounding = {} if noise is Noise.weights else self.rounding(recipe, noise, draw)
+        score = scorer.score(Session.simulating(model, None, rounding))
+        return {"mae": np.array(score.mae), "parts": np.sqrt(score.noise).mean(0)}
+
+    def rounding(self, recipe: Recipe, noise: Noise, draw: int) -> dict[Tensor, Grid]:
         """Draw the noise anew by nudging each scale, but not an input's, which may be exact."""
-        graph = recipe.model.main
-        inputs, rounded = set(graph.inputs), set(graph.activations) - behind_proxies(graph)
+        graph, grids = recipe.model.main, {}
+        rounded = set(graph.activations) - behind_proxies(graph)
         if noise is Noise.outputs:
             rounded = after_the_last_macs(graph)
-        groups = groups_of(recipe, recipe.scheme.default)
-        jitters = {g: not g.fixed and g.tensors[0] not in inputs for g in groups}
-        return [
-            {
-                tensor: replace(g.grid, scale=g.grid.scale * (1 + growth * jitters[g]))
-                for g in groups
-                for tensor in g.tensors
-                if tensor in rounded
-            }
-            for growth in (draw / TUNING.jitter_divisor for draw in range(self.draws))
-        ]
+        for group in self.groups(recipe):
+            free = not group.fixed and group.tensors[0] not in graph.inputs
+            scale = group.grid.scale * (1 + free * draw / TUNING.jitter_divisor)
+            grid = replace(group.grid, scale=scale)
+            grids |= {tensor: grid for tensor in group.tensors if tensor in rounded}
+        return grids
 
 
 def _with_rounded_weights(recipe: Recipe) -> Model:

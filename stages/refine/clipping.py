@@ -13,7 +13,7 @@ from pipeline.formats.samples import Samples
 from pipeline.graph import DType, Grid, Model, Range
 from pipeline.graph.operator import Activation
 from pipeline.plan.groups import Group
-from stages.refine.histograms import Histogram, histograms
+from stages.refine.histograms import Histogram, counted_samples, histograms
 
 
 def by_output(model: Model, groups: list[Group], samples: Samples) -> dict[Group, Range]:
@@ -24,16 +24,18 @@ def by_output(model: Model, groups: list[Group], samples: Samples) -> dict[Group
     work, fewest = TUNING.clipping_work, TUNING.min_clipping_samples
     probed = groups[:: int(probe.work([*rounding.values()], fewest) // work) + 1]
     changes = [rounding[group] for group in probed]
+    samples = counted_samples(model, samples)
     few = samples.spread(probe.affordable(changes, work / 2, fewest))
     probe.load(few)
     noises = dict(zip(probed, probe.noises(changes, "try rounding").mean(1), strict=True))
     minor = TUNING.minor_noise * float(np.mean([*noises.values()]))
     spans = {g: _roomy(model, g, minor / (n + 1e-300)) for g, n in noises.items() if n <= minor}
     major = [group for group in groups if group not in spans]
-    tried = [group for group in major if group in noises]
+    of_all, of_few = histograms(model, major, samples, few)
     trials = {
         (group, side): trial
-        for group, histogram in zip(tried, histograms(model, few, tried), strict=True)
+        for group, histogram in zip(major, of_few, strict=True)
+        if group in noises
         for side in (0, 1)
         if (trial := _trial(histogram, side))
     }
@@ -41,7 +43,7 @@ def by_output(model: Model, groups: list[Group], samples: Samples) -> dict[Group
     clipped = zip(trials.items(), probe.noises(changes, "try clipping").mean(1), strict=True)
     gains = {key: noise / noises[key[0]] / ratio for (key, (_, ratio)), noise in clipped}
     usual = float(np.median([*gains.values()])) if gains else 1.0
-    for group, histogram in zip(major, histograms(model, samples, major), strict=True):
+    for group, histogram in zip(major, of_all, strict=True):
         harms = [gains.get((group, side), usual) for side in (0, 1)]
         sides = [TUNING.clipping_caution * (x + TUNING.clipping_prior * usual) for x in harms]
         spans[group] = _bounded(model, group, histogram.best(sides))

@@ -44,7 +44,9 @@ def channels_of(run: Run, samples: Samples, recipe: Recipe, label: str) -> Chann
 
 
 def with_even_channels(run: Run, samples: Samples, recipe: Recipe, *, gates: bool) -> Recipe:
-    if not with_channels(recipe.model.main):
+    tensors = with_channels(recipe.model.main)
+    one_scale = recipe.scheme.default.granularity is Granularity.layer
+    if not tensors or not (gates or one_scale or ScaleGroups(recipe.model, set(tensors), {}).ids):
         return recipe
     channels = channels_of(run, samples, recipe, "channels")
     if wanting := wanting_gates(recipe, channels) if gates else []:

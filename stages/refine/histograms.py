@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.config.tuning import TUNING
 from pipeline.engine.session import Session
+from pipeline.engine.work import within
 from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Model, Range
 from pipeline.plan.groups import Group
@@ -85,35 +86,57 @@ class Histogram:
         return float(p @ np.log(p / np.maximum(q, 1e-12)))
 
 
-def histograms(model: Model, samples: Samples, groups: Sequence[Group]) -> list[Histogram]:
-    """Count a histogram for each group over its grid's span. Values outside count at the ends."""
-    if not groups:
-        return []
+def counted_samples(model: Model, samples: Samples) -> Samples:
+    """As many of the samples as are worth counting."""
     samples = samples.spread(TUNING.histogram_samples)
+    return within(TUNING.histogram_work, model, samples, TUNING.min_histogram_samples)
+
+
+def histograms(model: Model, groups: Sequence[Group], *sets: Samples) -> list[list[Histogram]]:
+    """For each set of samples, count a histogram for each group over its grid's span.
+
+    Values outside it count at the ends. The first set holds the samples of the others.
+    """
+    if not groups:
+        return [[] for _ in sets]
+    samples = sets[0]
     watched = [group.entries(model.main) for group in groups]
     spans = [group.grid.span for group in groups]
     outputs = tuple(tensor for tensors in watched for tensor in tensors)
     session = Session.simulating(model, replace(model.main, outputs=outputs))
 
+    lows, highs = np.array(spans, np.float32).T
+    rates = np.array([(TUNING.bins - 0.01) / (high - low) for low, high in spans], np.float32)
+    firsts = np.cumsum([0, *map(len, watched)])[:-1]
+
     def count(index: int) -> tuple[Array, Array]:
         """By group, the bins; and the two peaks, the elements and how many were counted."""
-        values = iter(session.run(samples[index]))
-        counts, facts = np.empty((len(groups), TUNING.bins), np.int32), np.empty((len(groups), 4))
-        for row, (tensors, (low, high)) in enumerate(zip(watched, spans, strict=True)):
-            whole = [next(values).reshape(-1) for _ in tensors]
-            some = np.concatenate([_spread(x, index) for x in whole])
-            np.fmin(np.fmax(some, low, out=some), high, out=some)
-            bins = np.append(some, np.float32(0)) - low
-            bins = (bins * ((TUNING.bins - 0.01) / (high - low))).astype(np.intp)
-            counts[row] = np.bincount(bins, minlength=TUNING.bins)
-            counts[row, bins[-1]] -= len(bins) - np.count_nonzero(some)
-            facts[row] = -some.min(initial=0), some.max(initial=0), sum(map(len, whole)), len(bins)
-        return counts, facts
+        whole = [values.reshape(-1) for values in session.run(samples[index])]
+        picked = [_spread(values, index) for values in whole]
+        elements, sizes = (np.add.reduceat(list(map(len, x)), firsts) for x in (whole, picked))
+        # All groups are counted at once. A zero at the end serves any that are empty.
+        some, starts = np.concatenate([*picked, np.zeros(1, "f4")]), np.cumsum(sizes) - sizes
+        low, high, rate = (np.repeat(x, sizes) for x in (lows, highs, rates))
+        np.fmin(np.fmax(some[:-1], low, out=some[:-1]), high, out=some[:-1])
+        bins = ((some[:-1] - low) * rate).astype(np.intp)
+        bins += np.repeat(np.arange(len(groups)) * TUNING.bins, sizes)
+        counts = np.bincount(bins, some[:-1] != 0, len(groups) * TUNING.bins)
+        least, most = (end.reduceat(some, starts) * (sizes > 0) for end in (np.minimum, np.maximum))
+        facts = np.maximum(-least, 0), np.maximum(most, 0), elements, sizes + 1
+        return counts.reshape(len(groups), -1), np.stack(facts, 1)
 
-    total, rows = np.zeros((len(groups), TUNING.bins)), []
-    for counts, facts in track(each(count, range(len(samples))), "histograms", len(samples)):
-        total += counts / facts[:, 3:] / len(samples)
-        rows.append(facts)
+    totals = np.zeros((len(sets), len(groups), TUNING.bins))
+    rows: list[list[Array]] = [[] for _ in sets]
+    counted = track(each(count, range(len(samples))), "histograms", len(samples))
+    for position, (counts, facts) in zip(samples.indices, counted, strict=True):
+        for at, own in enumerate(sets):
+            if position in own.indices:
+                totals[at] += counts / (facts[:, 3:] * len(own))
+                rows[at].append(facts)
+    return [_finished(spans, *pair) for pair in zip(totals, rows, strict=True)]
+
+
+def _finished(spans: list[Range], total: Array, rows: list[Array]) -> list[Histogram]:
     # The samples' largest peaks tell how far a new peak will lie beyond them.
     top = max(len(rows) // TUNING.samples_per_peak, 2)
     peaks = np.sort(np.array(rows)[..., :2], axis=0)[-top:]

@@ -17,7 +17,7 @@ from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
 from pipeline.util.workers import each
 from stages.refine.clipping import by_output
-from stages.refine.histograms import Histogram, histograms
+from stages.refine.histograms import Histogram, counted_samples, histograms
 
 
 def with_ranges(run: Run, samples: Samples, config: RefineConfig, recipe: Recipe) -> Recipe:
@@ -59,7 +59,7 @@ def _spans(
         RangeRule.mse: lambda histogram: histogram.best((1, 1)),
         RangeRule.kl: Histogram.least_divergent,
     }
-    spans = map(rules[config.ranges], histograms(model, samples, groups))
+    spans = map(rules[config.ranges], histograms(model, groups, counted_samples(model, samples))[0])
     return dict(zip(groups, spans, strict=True))
 
 

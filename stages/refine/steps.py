@@ -16,11 +16,12 @@ from pipeline.graph import Granularity
 from pipeline.plan.recipe import Recipe, Rounding
 from pipeline.rewrite.base import rewritten
 from pipeline.rewrite.fusion import fuse_activations, global_pools_to_means
-from pipeline.rounding.calibrated import weighted_operators
+from pipeline.rounding.calibrated import Calibrated, weighted_operators
 from pipeline.rounding.recipes import calibrated, with_calibrated_weights, with_results
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
+from pipeline.util.workers import beside
 from stages.refine.acceptance import Acceptance, Noise
 from stages.refine.equalize import with_even_channels
 from stages.refine.range_rules import with_logit_ranges, with_ranges
@@ -52,16 +53,29 @@ class Refine(RefineConfig, Stage):
             recipe = replace(recipe, scheme=replace(recipe.scheme, gates=False))
         with threadpool_limits(1):  # How BLAS splits a sum among threads can change its last bits.
             acceptance = Acceptance(run, recipe, data.scoring)
-            refined = recipe
-            if recipe.scheme.default.is_integer:
-                refined = self._operators(acceptance, refined, data.calibration)
-                refined = self._activations(acceptance, refined, data.calibration)
-            refined = self._weights(acceptance, refined, data.calibration)
-            refined = acceptance.step("all", Noise.both, recipe, refined)
+            refined = self._refined(acceptance, recipe, data.calibration)
         _report(run, acceptance, recipe, refined)
         pinned, samples = refined.pins.values(), data.calibration
         refined = with_calibrated_weights(run.memo, refined, samples, pinned)
         return {"recipe": replace(refined, refined=True)}
+
+    def _refined(self, acceptance: Acceptance, recipe: Recipe, samples: Samples) -> Recipe:
+        mode, refined = recipe.scheme.default, recipe
+        measurable = mode.is_integer and len(samples) >= TUNING.min_range_samples
+        if mode.is_integer:
+            refined = self._operators(acceptance, refined, samples)
+        if measurable and self.equalize:
+            refined = self._equalized(acceptance, refined, samples)
+        rounds = partial(self._calibrated, acceptance.run, samples)
+        # Only 4-bit weights under integer activations are fitted to the ranges.
+        waits = measurable and mode.weights.bits == 4
+        with beside(list if waits else partial(rounds, refined)) as results:
+            if measurable:
+                refined = self._ranges(acceptance, refined, samples)
+            weights_only = refined is recipe
+            refined = self._weights(acceptance, refined, rounds(refined) if waits else results())
+        # The noise of the activations would only blur a verdict that the weights' steps have given.
+        return refined if weights_only else acceptance.step("all", Noise.both, recipe, refined)
 
     def _gates_cost_time(self, recipe: Recipe) -> bool:
         """Whether a search for speed follows, whose float islands are faster than gates."""
@@ -85,12 +99,8 @@ class Refine(RefineConfig, Stage):
             recipe = step("wide_outputs", Noise.outputs, recipe, with_wide_outputs(recipe))
         return acceptance.step("fuse", self._noise, recipe, _fused(recipe)) if self.fuse else recipe
 
-    def _activations(self, acceptance: Acceptance, recipe: Recipe, samples: Samples) -> Recipe:
-        if len(samples) < TUNING.min_range_samples:
-            return recipe
+    def _ranges(self, acceptance: Acceptance, recipe: Recipe, samples: Samples) -> Recipe:
         run, default = acceptance.run, recipe.scheme.default
-        if self.equalize:
-            recipe = self._equalized(acceptance, recipe, samples)
         if self.ranges is not RangeRule.calibrated and default.activations.bits == 8:
             clipped = with_ranges(run, samples, self, recipe)
             recipe = acceptance.step("ranges", self._noise, recipe, clipped)
@@ -120,12 +130,17 @@ class Refine(RefineConfig, Stage):
     def _method(self) -> Rounding:
         return Rounding(self.rounding, self.bias_correction, self.seed)
 
-    def _weights(self, acceptance: Acceptance, recipe: Recipe, samples: Samples) -> Recipe:
-        if not (self.rounding or self.bias_correction) or not _has_weights_to_round(recipe):
+    def _calibrated(self, run: Run, samples: Samples, recipe: Recipe) -> list[Calibrated]:
+        mode = recipe.scheme.default
+        wanted = (self.rounding or self.bias_correction) and mode.weights.bits <= 8
+        if not wanted or not _has_weights_to_round(recipe):
+            return []
+        return calibrated(run.memo, replace(recipe, rounding=self._method), samples, mode)
+
+    def _weights(self, acceptance: Acceptance, recipe: Recipe, results: list[Calibrated]) -> Recipe:
+        if not _has_weights_to_round(recipe):
             return recipe
-        plain, mode, results = replace(recipe, rounding=self._method), recipe.scheme.default, []
-        if mode.weights.bits <= 8:
-            results = calibrated(acceptance.run.memo, plain, samples, mode)
+        plain, mode = recipe, recipe.scheme.default
         for name, compensate in (("bias_correction", False), ("rounding", True)):
             if getattr(self, name):
                 method = replace(self._method, compensate=compensate)

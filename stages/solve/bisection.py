@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.config import Side
 from pipeline.config.tuning import TUNING
 from pipeline.engine.layer_errors import layer_errors
-from pipeline.engine.probe import work_of
+from pipeline.engine.work import work_of
 from pipeline.errors import UserError
 from pipeline.formats.one.visq import read_visq
 from pipeline.graph import Graph, Mode, Operator

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -93,13 +94,31 @@ class System:
         values = np.array([value for row in rows for value in row.values()])
         bounds = np.full(len(rows), -np.inf), np.zeros(len(rows))
         highs.addRows(len(rows), *bounds, len(values), starts[:-1], variables, values)
-        # HiGHS fixes its thread count for each calling thread, and the caller may use it too.
-        with ThreadPoolExecutor(1) as own:
-            own.submit(highs.run).result()
-        if (status := highs.getModelStatus()).name not in _ANSWERS:
-            raise UserError(
-                f"HiGHS could not choose the modes: {highs.modelStatusToString(status)}. "
-                "solver=bisection does without it."
-            )
-        solution = highs.getSolution()
-        return self.completed(np.array(solution.col_value)) if solution.value_valid else None
+        # Most of a large program's relaxed optimum is whole already. The rest is a small program.
+        if sum(self.binary) > TUNING.exact_variables:
+            highs.setOptionValue("solve_relaxation", True)
+            relaxed, bound = _solved(highs), highs.getObjectiveValue()
+            highs.setOptionValue("solve_relaxation", False)
+            if relaxed is None:
+                return None
+            whole = np.flatnonzero(self.binary & (np.abs(relaxed - np.rint(relaxed)) < 1e-6))
+            highs.changeColsBounds(len(whole), whole, *[np.rint(relaxed[whole])] * 2)
+            best, reached = _solved(highs), highs.getObjectiveValue()
+            if best is not None and reached - bound <= near["mip_rel_gap"] * abs(reached):
+                return self.completed(best)
+            highs.changeColsBounds(len(whole), whole, np.zeros(len(whole)), np.ones(len(whole)))
+        return None if (best := _solved(highs)) is None else self.completed(best)
+
+
+def _solved(highs: Any) -> Array | None:
+    # HiGHS fixes its thread count for each calling thread, and the caller may use it too.
+    with ThreadPoolExecutor(1) as own:
+        own.submit(highs.run).result()
+    if (status := highs.getModelStatus()).name not in _ANSWERS:
+        raise UserError(
+            f"HiGHS could not choose the modes: {highs.modelStatusToString(status)}. "
+            "solver=bisection does without it."
+        )
+    solution = highs.getSolution()
+    feasible = solution.value_valid and "Infeasible" not in status.name
+    return np.array(solution.col_value) if feasible else None

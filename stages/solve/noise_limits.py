@@ -7,6 +7,7 @@ import numpy as np
 from pipeline.config.tuning import TUNING
 from pipeline.graph import Array, Mode
 from pipeline.run.cache import Arrays
+from pipeline.util.workers import each
 from stages.solve.goal import MinSqnr
 from stages.solve.linear import Linear, combined, value_of
 from stages.solve.noise_terms import NoiseTerm
@@ -40,6 +41,24 @@ class NoiseLimits:
 
     def noise(self, variables: Array) -> float:
         return max(value_of(row, variables) for row in self.rows)
+
+    def limits(self, step: int) -> list[float]:
+        """The most noise that a step allows in each row."""
+        share, most = 0.5 ** (step / TUNING.steps_per_halving), self.noise(self.coarsest) + 1e-30
+        least = (value_of(row, self.finest) for row in self.rows)
+        return [low + share * (most - low) for low in least]
+
+    def is_hopeless(self, step: int) -> bool:
+        """Whether a step is predicted to miss an SQNR by more than predictions are off."""
+        goal = self.search.goal
+        if not isinstance(goal, MinSqnr) or step == TUNING.last_step:
+            return False
+        return min(self.limits(step)) > 10 ** ((TUNING.hopeless_db - goal.value) / 10)
+
+    def prepare(self, wanted: Sequence[tuple[int, int]]) -> None:
+        """Solve steps and their variants side by side, unless a budget needs their models built."""
+        if not self.search.budget:
+            list(each(lambda pair: self.cheapest(*pair), wanted))
 
     def cheapest(self, step: int, variant: int = 0) -> Array | None:
         """Solve a step, or return None beyond the budget. A variant above 0 perturbs the costs."""
@@ -84,11 +103,8 @@ class NoiseLimits:
             thrift = 1e-4 / (value_of(program.cost, self.finest) + 1)
             terms = [(1 / most, row) for row in self.rows]
             return program.solve(combined([*terms, (thrift, program.cost)]), bounds)
-        share = 0.5 ** (step / TUNING.steps_per_halving)
-        least = [value_of(row, self.finest) for row in self.rows]
-        limits = [low + share * (most - low) for low in least]
         cost = program.cost
         if variant:
             random = np.random.default_rng([step, variant])
             cost = {i: x * random.lognormal(0, TUNING.cost_variation) for i, x in cost.items()}
-        return program.solve(cost, [*zip(self.rows, limits, strict=True), *bounds])
+        return program.solve(cost, [*zip(self.rows, self.limits(step), strict=True), *bounds])

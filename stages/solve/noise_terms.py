@@ -77,7 +77,7 @@ def _entry_terms(search: Search, modes: Sequence[Mode]) -> list[NoiseTerm]:
     recipe = search.recipe_for([_plain_8_bits(search.recipe), *modes])
     integers = any(mode.is_integer for mode in modes)
     trials = [*(_activation_trials(recipe) if integers else ()), *_constant_trials(search, modes)]
-    noises = _noises(search, [trial.change for trial in trials], search.calibration.scorer.samples)
+    noises = _noises(search, [trial.change for trial in trials])
     return [
         NoiseTerm(layers, _spelled(where), noise * share, bool(trial.change.inputs))
         for trial, noise in zip(trials, noises, strict=True)
@@ -175,7 +175,7 @@ def _rounded_constants(plan: Plan, op: Operator) -> dict[int, Tensor]:
     return inputs
 
 
-def _noises(search: Search, changes: list[Change], samples: Samples) -> Array:
+def _noises(search: Search, changes: list[Change]) -> Array:
     """Measure each change at the proxy outputs, scaled to add up to the narrow model's noise."""
     # The file format tells the simulation what integer weights under float activations mean.
     model = replace(search.recipe.model, format=search.recipe.scheme.target.format)
@@ -184,7 +184,7 @@ def _noises(search: Search, changes: list[Change], samples: Samples) -> Array:
     noises = np.zeros((len(changes), len(search.calibration.scorer.parts)))
     for chosen, probed in ((~direct, with_proxy_outputs(model)), (direct, model)):
         if chosen.any():
-            noises[chosen] = _probed(Probe(probed), list(compress(changes, chosen)), samples)
+            noises[chosen] = _probed(search, Probe(probed), list(compress(changes, chosen)))
     if last:
         score = search.calibration.narrow
         real = score.noise.sum(0) / (score.signal.sum(0) + 1e-30)
@@ -193,11 +193,26 @@ def _noises(search: Search, changes: list[Change], samples: Samples) -> Array:
     return noises
 
 
-def _probed(probe: Probe, changes: list[Change], samples: Samples) -> Array:
+def _probed(search: Search, probe: Probe, changes: list[Change]) -> Array:
     joined, sizes = probe.batched(changes, TUNING.noise_batch_work, TUNING.min_noise_samples)
     count = probe.affordable(joined, TUNING.noise_work, TUNING.min_noise_samples)
-    probe.load(samples.spread(count))
+    probe.load(_telling(search, count))
     return np.repeat(probe.noises(joined, "sensitivity") / sizes[:, None], sizes, axis=0)
+
+
+def _telling(search: Search, count: int) -> Samples:
+    """Pick samples to probe, half evenly and half by their share of the narrow model's noise.
+
+    Rare samples often make most of it, and an even spread would miss them.
+    """
+    samples, score = search.calibration.scorer.samples, search.calibration.narrow
+    if count >= len(samples):
+        return samples
+    noises = score.noise / (score.signal.sum(0) + 1e-30)
+    shares = noises.sum(1) + 1e-300
+    shares = np.cumsum(shares / shares.sum() + 1 / len(samples))
+    picks = np.searchsorted(shares, shares[-1] * (np.arange(count) + 0.5) / count)
+    return samples.picked(np.unique(picks).tolist())
 
 
 def is_worthwhile(search: Search, op: Operator, wanted: Mode) -> bool:

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from pipeline.analysis.cost import cost_of
+from pipeline.config.tuning import TUNING
 from pipeline.engine.score import Metric, Score, Scorer
 from pipeline.engine.session import Session
+from pipeline.engine.work import within
 from pipeline.errors import UserError
 from pipeline.formats.samples import Data, Samples
 from pipeline.graph import FLOAT, Mode, Model
@@ -25,7 +27,7 @@ from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
 from stages.solve import pooled
 from stages.solve.failure import out_of_reach
-from stages.solve.goal import Goal
+from stages.solve.goal import ErrorRatio, Goal
 from stages.solve.hooks import Hook
 
 
@@ -197,6 +199,15 @@ class Search:
         return Evaluator(self, "search", samples, self._load)
 
     @cached_property
+    def ends(self) -> Evaluator:
+        """Scores the narrowest and the widest choice: on a few samples, where that is enough."""
+        samples = self.calibration.scorer.samples
+        few = within(TUNING.ends_work, self.reference, samples, TUNING.min_ends_samples)
+        exact = not self.by_sensitivity or isinstance(self.goal, ErrorRatio)
+        same = exact or len(few) == len(samples)
+        return self.calibration if same else Evaluator(self, "ends", few, self._load)
+
+    @cached_property
     def held_back(self) -> Evaluator:
         """Scores choices on the held-back samples."""
         if self.data.validation is None:
@@ -248,7 +259,7 @@ class Search:
     def begin(self) -> None:
         """Measure both ends of the search, and tell the hooks."""
         self.began = True
-        narrow, wide = self.calibration.narrow.mae, self.calibration.wide.mae
+        narrow, wide = self.ends.narrow.mae, self.ends.wide.mae
         self.record |= {"narrow_mae": narrow, "wide_mae": wide}
         for hook in self.hooks:
             hook.begin_solver(narrow, wide)
@@ -286,6 +297,11 @@ class Search:
         evaluators = [self.calibration, self.held_back, *([self.deployed] if deployed else [])]
         return all(self._clears_margin(evaluator, layers) for evaluator in evaluators)
 
+    def misses_held_back(self, layers: Layers) -> bool:
+        """Whether the held-back samples alone show that a choice cannot pass."""
+        missed = self.data.validation is not None and self.shortfall(self.held_back, layers) > 0
+        return missed and not pooled.is_hard_draw(self)
+
     def _clears_margin(self, evaluator: Evaluator, layers: Layers) -> bool:
         assert self.goal is not None
         if pooled.is_pooled(self):
@@ -298,7 +314,8 @@ class Search:
         margin = goal.margin(simulated.score(layers), simulated, self.calibration.score(layers))
         if goal.met(score, evaluator, margin):  # This saves scoring the widest model.
             return True
-        return goal.met(score, evaluator, np.minimum(margin, goal.largest_margin(simulated)))
+        most = goal.largest_margin(self.ends if calibrates else simulated)
+        return goal.met(score, evaluator, np.minimum(margin, most))
 
     def settle(self, *tried: Layers) -> Layers:
         """Return the best tried choice if it lacks only the margin, or raise the goal's failure."""

@@ -67,7 +67,6 @@ class Sensitivity(Solver):
             if search.goal is None and self.levels and allowed != tuple(modes):
                 continue
             limits = LimitSearch(search, NoiseLimits(search, allowed, terms), tried)
-            limits.survey()
             chosen = limits.loosest_passing() if search.goal else limits.most_exact()
             if chosen is not None:
                 return chosen

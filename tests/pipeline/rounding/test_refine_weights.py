@@ -28,7 +28,7 @@ def assert_patches_give_the_output(n, output):
     patches = Patches(op, 0)
     patches.count = 10**6
     matrix = patches.matrix(op.operands[1].values)
-    product = patches.joined([patches.take(0, values)]) @ matrix.mT
+    product = patches.take(0, values) @ matrix.mT
     np.testing.assert_allclose(product.swapaxes(0, 1).reshape(expected.shape), expected, atol=1e-4)
     np.testing.assert_array_equal(patches.weights(matrix), op.operands[1].values)
 
