@@ -145,9 +145,8 @@ def _stored(entry: dict[str, Any], values: Any) -> Any:
     scale, zero = entry["quantization"]
     if scale and values.dtype.kind == "f":
         limits = np.iinfo(entry["dtype"])
-        return np.clip(np.rint(values / scale) + zero, limits.min, limits.max).astype(
-            entry["dtype"]
-        )
+        steps = np.rint(values / scale) + zero
+        return np.clip(steps, limits.min, limits.max).astype(entry["dtype"])
     return values
 
 

@@ -1,5 +1,6 @@
 """Models of any size."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,7 @@ def deep(folder: Path, operators: int) -> list[str]:
     return [f"model.path={model}", f"data.path={samples}"]
 
 
+@cache
 def heavy(folder: Path, size: float) -> Path:
     """Dense layers of 64 MB each, to about `size` bytes."""
     random, b = np.random.default_rng(0), Builder()

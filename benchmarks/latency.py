@@ -1,8 +1,6 @@
 """Times default results on XNNPACK, beside their float sources and litert-quantizer's results."""
 
-import argparse
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import geometric_mean
@@ -19,8 +17,8 @@ _RUN_ONCE = (
 )
 
 
-def _runs_on_old(folder: Path, path: Path) -> bool:
-    command = environment(folder, OLD_RUNTIME), "-c", _RUN_ONCE, path
+def _runs_on_old(path: Path) -> bool:
+    command = environment(OLD_RUNTIME), "-c", _RUN_ONCE, path
     return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
@@ -35,13 +33,13 @@ def _peers_files(folder: Path, case: corpus.Case) -> list[Path | None]:
     return files
 
 
-def rows(folder: Path, cases: list[corpus.Case]) -> Rows:
+def _rows(folder: Path, cases: list[corpus.Case]) -> Rows:
     results = "Default", "At 30 dB", "Its static", "Its dynamic"
     sizes = "Size over its static", "Over the source"
     yield ["Model", "Float, ms", *results, *sizes, "Predicted over measured", "LiteRT 1.4"]
     speedups = []
     for case in cases:
-        settings = f"model.path={case.model}", f"data.path={case.samples}", "dump.report=false"
+        settings = *case.keys, "dump.report=false"
         goals = "solver.min_sqnr_db=null", "solver.min_sqnr_db=30"
         default, strict = (ours(folder, *settings, goal, cache=folder / "cache") for goal in goals)
         static, dynamic = _peers_files(folder, case)
@@ -60,17 +58,22 @@ def rows(folder: Path, cases: list[corpus.Case]) -> Rows:
             *(f"{size / x.stat().st_size:.2f}" if x else "" for x in (static, case.model)),
             f"{default.result['latency']['predicted_ms'] / ms[default.model]:.2f}",
             "runs"
-            if all(_runs_on_old(folder, run.model) for run in (default, strict))
-            else "fails" + ", as its source" * (not _runs_on_old(folder, case.model)),
+            if all(_runs_on_old(run.model) for run in (default, strict))
+            else "fails" + ", as its source" * (not _runs_on_old(case.model)),
         ]
     means = (f"{geometric_mean(column):.2f}" for column in zip(*speedups, strict=True))
-    yield ["geometric mean", "", *means, *[""] * 6]
+    yield [f"geometric mean of {len(cases)}", "", *means, *[""] * 6]
+
+
+def latency(folder: Path) -> Rows:
+    """The corpus: the speed over float, and the worst output's SQNR on the test samples"""
+    return _rows(folder, [corpus.Case.named(name, folder) for name in corpus.names()])
+
+
+def latency_public(folder: Path) -> Rows:
+    """The same on MediaPipe's models"""
+    return _rows(folder, list(map(corpus.Case.public, corpus.MEDIAPIPE)))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", type=Path, help="as for benchmarks.others")
-    own = [corpus.Case.beside(path.resolve()) for path in parser.parse_args().models]
-    with tempfile.TemporaryDirectory() as scratch:
-        cases = own or [corpus.Case.named(name, Path(scratch)) for name in corpus.names()]
-        command.print_table(rows(Path(scratch), cases))
+    command.run(__doc__, latency, latency_public)

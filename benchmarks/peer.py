@@ -17,12 +17,14 @@ from pipeline.rewrite.normalize import normalize
 REQUIREMENT = "litert-quantizer==0.11.0"
 
 
-def environment(requirement: str) -> Path:
+def environment(name: str, *requirements: str) -> Path:
     """The Python of an environment that is made once. pip compiles what it installs."""
-    home = MODELS / "environments" / requirement
+    home = MODELS / "environments" / name
     if not (done := home / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run([home / "bin" / "pip", "install", "-qq", requirement], check=True)
+        subprocess.run(
+            [home / "bin" / "pip", "install", "-qq", *(requirements or [name])], check=True
+        )
         done.touch()
     return home / "bin" / "python"
 

@@ -62,11 +62,13 @@ def measure(command: Sequence[object], directory: Path, **variables: str) -> Mea
     return Measured(seconds, peaks["VmHWM"], peaks["RssAnon"], directory)
 
 
-def ours(folder: Path, *arguments: str, cache: Path | None = None) -> Measured:
+def ours(
+    folder: Path, *arguments: str, cache: Path | None = None, python: Path | str = sys.executable
+) -> Measured:
     """`python -m pipeline`, with an empty cache unless one is given."""
     directory = Path(tempfile.mkdtemp(dir=folder))
     key = "hydra.sweep.dir" if "-m" in arguments else "hydra.run.dir"
-    command = sys.executable, "-m", "pipeline", *arguments, f"{key}={directory}"
+    command = python, "-m", "pipeline", *arguments, f"{key}={directory}"
     cache = cache or directory / "cache"
     return measure(command, directory, PYTHONPATH=str(ROOT), XDG_CACHE_HOME=str(cache))
 

@@ -1,24 +1,106 @@
-"""Times whole processes beside litert-quantizer, and prints the ratios."""
+"""Times whole processes beside litert-quantizer, and prints the ratios.
+
+Each side runs in an environment with its own plain dependencies, as a user installs them.
+"""
 
 import sys
 import tempfile
+import tomllib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks import command, corpus, generated
-from benchmarks.peer import peer, prepared
-from benchmarks.processes import Measured, measure, ours, side_by_side
+import numpy as np
+
+from benchmarks import command, corpus, generated, processes
+from benchmarks.peer import environment, peer, prepared
+from benchmarks.processes import Measured, measure, side_by_side
 
 Rows = Iterator[list[str]]
 FAST = "experiment=fast", "dump.min_sqnr_db=null"
-MB = 1e6
+MB, HEAVY_BYTES = 1e6, 2.7e9
+
+
+_API = "import sys, pipeline; pipeline.quantize(*sys.argv[1:3], config=sys.argv[3:], directory='.')"
+
+
+def _python() -> Path:
+    project = tomllib.loads((corpus.ROOT / "pyproject.toml").read_text())["project"]
+    return environment("circle-quant", *project["dependencies"])
+
+
+def ours(folder: Path, *arguments: str, cache: Path | None = None) -> Measured:
+    return processes.ours(folder, *arguments, cache=cache, python=_python())
 
 
 def _a8w8(folder: Path, name: str) -> Measured:
-    model = prepared(corpus.model_path(name), folder)
-    return peer(folder, "static_wi8_ai8", model, corpus.samples_path(name, folder))
+    return _by_the_peer(folder, corpus.model_path(name), corpus.samples_path(name, folder))
+
+
+def _by_the_peer(folder: Path, model: Path, samples: Path) -> Measured:
+    return peer(folder, "static_wi8_ai8", prepared(model, folder), samples)
+
+
+def _defaults(folder: Path, cases: list[corpus.Case], rounds: int) -> Rows:
+    yield ["Model", "Ours, s", "litert-quantizer, s", "Ours over its", "Our peak, MB", "Its"]
+    ratios = []
+    for case in cases:
+        theirs = partial(_by_the_peer, folder, case.model, case.samples)
+        both = own, other = side_by_side([partial(ours, folder, *case.keys), theirs], rounds)
+        ratios.append(own.seconds / other.seconds)
+        times, peaks = (
+            [f"{x.seconds:.2f}" for x in both],
+            [f"{x.peak_bytes / MB:.0f}" for x in both],
+        )
+        yield [case.name, *times, f"{ratios[-1]:.2f}", *peaks]
+    yield [f"geometric mean of {len(cases)}", "", "", f"{geometric_mean(ratios):.2f}", "", ""]
+
+
+def default(folder: Path) -> Rows:
+    """The default run against litert-quantizer's a8w8"""
+    return _defaults(folder, [corpus.Case.named(name, folder) for name in corpus.names()], 3)
+
+
+def default_public(folder: Path) -> Rows:
+    """The same on larger public models"""
+    return _defaults(folder, list(map(corpus.Case.public, corpus.LARGE)), 1)
+
+
+def jobs(folder: Path) -> Rows:
+    """Seconds for each job and preset on a small and a larger public model"""
+    cases = [corpus.Case.public(name) for name in ("iris_landmark", "minilm")]
+    yield ["Run", *(case.name for case in cases)]
+    firsts = {case.name: ours(folder, *case.keys, *FAST) for case in cases}
+    yield ["`experiment=fast`", *(f"{run.seconds:.1f}" for run in firsts.values())]
+
+    def through_python(case: corpus.Case) -> float:
+        line = _python(), "-c", _API, case.model, case.samples, *FAST, "cache.enabled=false"
+        directory = Path(tempfile.mkdtemp(dir=folder))
+        return measure(line, directory, PYTHONPATH=str(corpus.ROOT)).seconds
+
+    def seconds(case: corpus.Case, job: str) -> str:
+        run = firsts[case.name]
+        keys = job.format(model=run.model, run=run.directory).split()
+        try:  # Some targets need the extras.
+            return f"{processes.ours(folder, *case.keys * ('{run}' not in job), *keys).seconds:.1f}"
+        except RuntimeError:
+            return "refused"
+
+    yield ["The same from Python", *(f"{through_python(case):.1f}" for case in cases)]
+    for job in (
+        "quantize=QuantizeWeights",
+        "job=operators",
+        "job=check",
+        "job=profile",
+        "job=evaluate job.quantized_path={model}",
+        "job=diff job.before_path={run} job.after_path={run}",
+        "job=reproduce job.run_path={run}",
+        "target=circle",
+        "target=tflm",
+        "target=ethos_u target.accelerator=ethos-u85-256",
+    ):
+        yield [f"`{job.split()[0]}`", *(seconds(case, job) for case in cases)]
 
 
 def fast(folder: Path) -> Rows:
@@ -33,7 +115,7 @@ def fast(folder: Path) -> Rows:
         own, other = side_by_side(runs, 3)
         ratios.append(other.seconds / own.seconds)
         yield [name, f"{own.seconds:.2f}", f"{other.seconds:.2f}", f"{ratios[-1]:.2f}"]
-    yield ["geometric mean", "", "", f"{geometric_mean(ratios):.2f}"]
+    yield [f"geometric mean of {len(ratios)}", "", "", f"{geometric_mean(ratios):.2f}"]
 
 
 def search(folder: Path) -> Rows:
@@ -43,7 +125,6 @@ def search(folder: Path) -> Rows:
         "experiment=one solver=bisection solver.side=front",
         "experiment=one solver=bisection",
         "target=circle solver.qerror_ratio=0.5",
-        "solver=none",
     ]
     for name in ("mobilenet_v2", "resnet8_large"):
         runs = [
@@ -55,9 +136,7 @@ def search(folder: Path) -> Rows:
         )
         for job, own in zip(jobs, found, strict=True):
             ratio = own.seconds / other.seconds
-            gain = (
-                "" if job == "solver=none" else f"{one['seconds'] / theirs['seconds'] / ratio:.1f}"
-            )
+            gain = f"{one['seconds'] / theirs['seconds'] / ratio:.1f}"
             yield [
                 name,
                 f"`{job}`",
@@ -126,13 +205,13 @@ def operators(folder: Path) -> Rows:
     """A generated graph of 5,000 operators instead of 500"""
     yield ["Run", "Seconds", "Ratio", "Peak MB", "Ratio"]
     graphs = [generated.deep(folder, count) for count in (500, 5000)]
-    for job in ("experiment=fast", "solver=none"):
+    for job in ("experiment=fast", "solver=sensitivity"):
         runs = [partial(ours, folder, job, "dump.min_sqnr_db=null", *graph) for graph in graphs]
         yield _growth(f"`{job}`", *side_by_side(runs, 1))
 
 
 def weights(folder: Path) -> Rows:
-    """QuantizeWeights on a generated 2.5 GB model, against litert-quantizer's weight-only recipe"""
+    """QuantizeWeights on a generated 2.7 GB model, against litert-quantizer's weight-only recipe"""
     yield [
         "Type",
         "Ours, s",
@@ -141,7 +220,7 @@ def weights(folder: Path) -> Rows:
         "Our unmapped peak, MB",
         "Its",
     ]
-    model = generated.heavy(folder, 2.5e9)
+    model = generated.heavy(folder, HEAVY_BYTES)
     for bits in (8, 4):
         job = (
             "quantize=QuantizeWeights",
@@ -156,6 +235,19 @@ def weights(folder: Path) -> Rows:
         times = own.seconds, other.seconds, other.seconds / own.seconds
         sizes = own.anonymous_bytes / MB, other.anonymous_bytes / MB
         yield [f"int{bits}", *(f"{x:.1f}" for x in times), *(f"{x:.0f}" for x in sizes)]
+
+
+def memory(folder: Path) -> Rows:
+    """`experiment=fast` on that model, with 20 samples"""
+    yield ["Source, MB", "Seconds", "Peak MB", "Over the source"]
+    model, samples = generated.heavy(folder, HEAVY_BYTES), folder / "heavy.npy"
+    np.save(samples, np.random.default_rng(0).standard_normal((20, 1, 4096), np.float32))
+    run, size = (
+        ours(folder, *FAST, f"model.path={model}", f"data.path={samples}"),
+        model.stat().st_size,
+    )
+    figures = size / MB, run.seconds, run.peak_bytes / MB
+    yield [*(f"{x:.0f}" for x in figures), f"{run.peak_bytes / size:.2f}"]
 
 
 def sweep(folder: Path) -> Rows:
@@ -174,4 +266,5 @@ def sweep(folder: Path) -> Rows:
 
 
 if __name__ == "__main__":
-    command.run(__doc__, fast, search, calibration, samples, operators, weights, sweep)
+    against_peers = default, default_public, fast, search, calibration
+    command.run(__doc__, *against_peers, jobs, samples, operators, weights, memory, sweep)

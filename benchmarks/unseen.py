@@ -1,7 +1,5 @@
 """Scores results on test samples over several seeds: whether a goal holds on data not seen."""
 
-import argparse
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +10,7 @@ from benchmarks.processes import ours
 
 Rows = Iterator[list[str]]
 SEEDS, FEW_SEEDS, FEW = 5, 10, 20
+TARGETS = "litert", "circle"
 SMALL_MODELS = "resnet8", "resnet8_large", "vww_mobilenet_v1", "kws_ds_cnn", "ad_autoencoder"
 
 
@@ -19,7 +18,7 @@ def _sqnr_db(folder: Path, case: corpus.Case, samples: Path, *settings: str) -> 
     """The worst output's plain SQNR on the test samples, or NaN for a refusal."""
     paths = f"model.path={case.model}", f"data.path={samples}"
     try:
-        run = ours(folder, *paths, *settings, "dump.report=false", "cache.enabled=false")
+        run = ours(folder, *paths, *settings, "dump.report=false", "dump.latency=false")
     except RuntimeError:
         return np.nan
     return case.sqnr_db(run.model)
@@ -29,18 +28,27 @@ def _cells(levels: list[float]) -> list[str]:
     return ["refused" if np.isnan(level) else f"{level:.1f}" for level in levels]
 
 
-def all_samples(folder: Path, cases: list[corpus.Case]) -> Rows:
-    """Default settings"""
-    yield ["Model", "Target", *(f"Seed {seed}" for seed in range(SEEDS))]
+def _lowest(folder: Path, cases: list[corpus.Case]) -> Rows:
+    yield ["Model", *TARGETS]
     for case in cases:
-        for target in ("litert", "circle"):
-            runs = ((f"target={target}", f"seed={seed}") for seed in range(SEEDS))
-            levels = [_sqnr_db(folder, case, case.samples, *settings) for settings in runs]
-            yield [case.name, target, *_cells(levels)]
+        runs = ([(f"target={x}", f"seed={seed}") for seed in range(SEEDS)] for x in TARGETS)
+        levels = ([_sqnr_db(folder, case, case.samples, *keys) for keys in own] for own in runs)
+        yield [case.name, *_cells(list(map(np.min, levels)))]
 
 
-def few_samples(folder: Path, cases: list[corpus.Case]) -> Rows:
+def unseen(folder: Path) -> Rows:
+    """Default settings: the lowest SQNR of any output over five seeds"""
+    return _lowest(folder, [corpus.Case.named(name, folder) for name in corpus.names()])
+
+
+def unseen_public(folder: Path) -> Rows:
+    """The same on MediaPipe's models"""
+    return _lowest(folder, list(map(corpus.Case.public, corpus.MEDIAPIPE)))
+
+
+def few_samples(folder: Path) -> Rows:
     """`solver.min_sqnr_db=30` on samples that each seed draws"""
+    cases = [corpus.Case.named(name, folder) for name in SMALL_MODELS]
     yield ["Model", *(f"Seed {seed}" for seed in range(FEW_SEEDS))]
     for case in cases:
         arrays, drawn, levels = dict(np.load(case.samples)), folder / "drawn.npz", []
@@ -52,12 +60,4 @@ def few_samples(folder: Path, cases: list[corpus.Case]) -> Rows:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", type=Path, help="as for benchmarks.others")
-    own = [corpus.Case.beside(path.resolve()) for path in parser.parse_args().models]
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        cases = own or [corpus.Case.named(model, scratch) for model in corpus.names()]
-        if not own:
-            command.print_table(few_samples(scratch, [x for x in cases if x.name in SMALL_MODELS]))
-        command.print_table(all_samples(scratch, cases))
+    command.run(__doc__, unseen, unseen_public, few_samples)

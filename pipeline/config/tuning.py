@@ -23,6 +23,7 @@ class Tuning:
     acceptance_samples: int = 64  # A step is scored on at most this many samples.
     min_acceptance_samples: int = 8  # It is scored on at least this many, whatever their work.
     acceptance_draws: int = 4  # A step is scored on at most this many draws of the noise.
+    output_draws: int = 8  # The noise after the last layers, which is cheap to run, gets these.
     acceptance_work: float = 6e9  # The draws for one score may take this much work.
     clear_verdict: float = 0.15  # One draw settles a step whose error is off by this logarithm.
     jitter_divisor: int = 200  # Each draw grows the scales by one part in this many.

@@ -92,14 +92,14 @@ def _inside(
         if unbounded := list(compress(tensors, peaks >= FLT_MAX)):
             return _inside(model, tensors, samples, unbounded)
 
-    def run(sample: Sequence[Array]) -> tuple[Array, list[float], bool, list[Array]]:
-        values = iter(session.run(sample))
+    def read(_: int, made: list[Array]) -> tuple[Array, list[float], bool, list[Array]]:
+        values = iter(made)
         first, lowest = next(values), [_lowest_maximum(next(values)) for _ in rows]
         has_nan = any([np.isnan(next(values)).any() for _ in risky])  # noqa: C419
         return first, lowest, has_nan, [record_of(next(values), logits=t in logits) for t in whole]
 
     pairs, row_maxima, nans, fetched = zip(
-        *track(each(run, samples), "calibrate", len(samples)), strict=True
+        *track(session.run_all(samples, read), "calibrate", len(samples)), strict=True
     )
     if any(nans):
         return {}

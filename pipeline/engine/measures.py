@@ -37,7 +37,7 @@ class _Bundle:
         picked = values.reshape(-1, self.width).take(self.elements, 1)
         if centred:
             picked -= self.offsets
-        return np.add.reduceat(np.square(picked, out=picked), self.starts, 1).sum(0)
+        return np.asarray(np.add.reduceat(np.square(picked, out=picked), self.starts, 1).sum(0))
 
 
 class Meter:

@@ -1,7 +1,6 @@
 """The float model's outputs, which a run computes once for each sample."""
 
 import threading
-from collections.abc import Sequence
 
 from pipeline.engine.session import Session
 from pipeline.formats.samples import Samples
@@ -28,13 +27,16 @@ class Reference:
             self._session = self._session or Session.simulating(self.model)
             return self._session
 
-    def outputs(self, index: int, sample: Sequence[Array] | None = None) -> list[Array]:
-        """The outputs on one of the samples. A caller that has read it passes it on."""
-        key = self.samples.indices[index]
-        outputs = self._kept.get(key) or self.session.run(sample or self.samples[index])
-        if len(self._kept) < self._room:
-            self._kept[key] = outputs
-        return outputs
+    def fill(self) -> None:
+        """Compute the outputs that are missing, as far as there is room to keep them."""
+        missing = [at for at, key in enumerate(self.samples.indices) if key not in self._kept]
+        if wanted := self.samples.picked(missing[: max(self._room - len(self._kept), 0)]):
+            made = self.session.run_all(wanted, lambda _, outputs: outputs)
+            self._kept.update(zip(wanted.indices, made, strict=True))
+
+    def outputs(self, index: int) -> list[Array]:
+        return self._kept.get(self.samples.indices[index]) or self.session.run(self.samples[index])
 
     def all_outputs(self) -> list[list[Array]]:
+        self.fill()
         return list(each(self.outputs, range(len(self.samples))))

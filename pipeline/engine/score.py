@@ -16,7 +16,6 @@ from pipeline.formats.samples import Samples
 from pipeline.formats.task import Kind
 from pipeline.graph import Array, Model
 from pipeline.graph.tensor import FLT_MAX
-from pipeline.util.workers import each
 
 MOST_DB = 200.0
 Metric = Callable[[list[Array], Array | None], float]
@@ -102,9 +101,8 @@ class Scorer:
                 [_details(*pair) for pair in pairs] if detailed else [],
             )
 
-        def alone(index: int) -> tuple[Any, ...]:
-            sample = self.samples[index]
-            return compare(index, self.reference.outputs(index, sample), session.run(sample))
+        def alone(index: int, actual: list[Array]) -> tuple[Any, ...]:
+            return compare(index, self.reference.outputs(index), actual)
 
         indices = range(len(self.samples))
         if self.task.state:
@@ -112,7 +110,8 @@ class Scorer:
                 map(compare, indices, *map(self._stream, (self.reference.session, session)))
             )
         else:
-            rows = list(each(alone, indices))
+            self.reference.fill()
+            rows = list(session.run_all(self.samples, alone))
         return Score(*(np.array(column, np.float64) for column in zip(*rows, strict=True)))
 
     def _stream(self, session: Session) -> Iterator[list[Array]]:

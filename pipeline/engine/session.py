@@ -3,13 +3,13 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,13 +23,14 @@ from pipeline.graph import Array, DType, Graph, Grid, Model, Operator, Tensor
 from pipeline.graph.arithmetic import round_onto
 from pipeline.graph.builder import Builder
 from pipeline.util.mapped import HELD_BYTES, path_of, scratch_file
-from pipeline.util.workers import interruptibly, thread_count
+from pipeline.util.workers import each, interruptibly, thread_count
 
 # The threads share one interpreter if the weights take more than this.
 SHARED_BYTES = 2**28
 # A run simulates dozens of models, for which the disk is too slow. Larger ones go there.
 SIMULATED_BYTES = 2**29
 
+Made = TypeVar("Made")
 _starting = threading.Lock()
 _FAULTS = RuntimeError, ValueError, MemoryError
 
@@ -89,6 +90,12 @@ class Session:
         except _FAULTS as error:
             cause = self._behind_delegate(shapes) if DELEGATE in str(error) else None
             raise failure(cause or error, self.graph, simulated=self._simulated) from error
+
+    def run_all(
+        self, samples: Sequence[Sequence[Array]], then: Callable[[int, list[Array]], Made]
+    ) -> Iterator[Made]:
+        """Run samples side by side, and yield what `then` makes of each index and its outputs."""
+        return each(lambda index: then(index, self.run(samples[index])), range(len(samples)))
 
     def _behind_delegate(self, shapes: list[tuple[int, ...]]) -> Exception | None:
         """Ask the built-in kernels what is wrong, since XNNPACK does not say which operator is."""

@@ -1,8 +1,9 @@
 """Chooses each operator's integer weights and bias to match the float one on real inputs."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from pipeline.rounding.gptq import Compensator, damped, products, spans_of
 from pipeline.rounding.patches import Patches
 from pipeline.util.mapped import Store
 from pipeline.util.progress import track
-from pipeline.util.workers import each
+from pipeline.util.workers import each, started
 
 # Sums of the squares of larger products overflow float32.
 _LARGEST = 1e14
@@ -75,8 +76,8 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
         quantized = Layerwise(assembled(recipe.uniform_plan(mode)), samples)
         twins = dict(zip(operators, weighted_operators(quantized.model), strict=True))
     headroom = recipe.scheme.target.runtime.weight_headroom
-    waiting: list[_Job] = []
-    held, store = 0, Store()
+    waiting: deque[tuple[int, Callable[[], Calibrated | None]]] = deque()
+    store, room = Store(), 3 * TUNING.patch_elements
     shared: dict[tuple[object, ...], _Shared] = defaultdict(lambda: _Shared(method, store))
     for op in track(operators, "round weights", len(operators)):
         resolved = recipe.resolve(op, mode)
@@ -97,16 +98,14 @@ def calibrate_weights(recipe: Recipe, samples: Samples, mode: Mode) -> Iterator[
             form = op.code, op.weights.shape, patches.groups, resolved.encoding
             shared[recipe.weights[op], *form].add(job)
             continue
-        waiting.append(job)
-        held += waiting[-1].elements
-        # Operators that do not depend on each other's result are rounded side by side.
-        if quantized or held > TUNING.patch_elements:
-            for done in filter(None, each(lambda job: _calibrate(job, method), waiting)):
+        waiting.append((job.elements, started(partial(_calibrate, job, method))))
+        # An operator is rounded while the next one's inputs are gathered, unless they depend on it.
+        while sum(size + 1 for size, _ in waiting) > (0 if quantized else room):
+            if done := waiting.popleft()[1]():
                 if quantized and done.rounded:
                     quantized.exchange(twin, done.rounded.placed_in(twin))
                 yield done
-            waiting, held = [], 0
-    yield from filter(None, each(lambda job: _calibrate(job, method), waiting))
+    yield from filter(None, (result() for _, result in waiting))
     for results in each(_Shared.calibrated, [*shared.values()]):
         yield from results
 

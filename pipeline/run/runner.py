@@ -22,7 +22,7 @@ from pipeline.stage import Stage, config_error, literal, make_stage, unknown_key
 from pipeline.util.files import sha256
 from pipeline.util.mapped import use_scratch
 from pipeline.util.ordering import stable_order
-from pipeline.util.workers import use_threads
+from pipeline.util.workers import quick_turns, use_threads
 
 Settings = dict[str, Any]
 
@@ -109,7 +109,7 @@ def order(stages: Mapping[str, Stage]) -> list[str]:
 
 def execute(config: DictConfig, directory: Path) -> Run:
     """Run a config. result.json is written either way, and a fault is raised after it."""
-    with claimed(directory, named_in(config)):
+    with claimed(directory, named_in(config)), quick_turns():
         return _recorded(config, directory)
 
 

@@ -5,6 +5,7 @@ of threads.
 """
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +31,17 @@ def use_threads(count: int | None) -> None:
     """Set the number of threads; None is one for each core."""
     global _threads
     _threads = count
+
+
+@contextmanager
+def quick_turns() -> Iterator[None]:
+    """Let a thread that returns from a kernel start the next one, where it would wait for 5 ms."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def thread_count() -> int:
@@ -66,6 +78,13 @@ def each(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Resu
             yield from pending.popleft().result()
     finally:
         abandoned.set()
+
+
+def started(call: Callable[[], Result]) -> Callable[[], Result]:
+    """Give one piece of work to the threads, and return the function that waits for its result."""
+    if thread_count() == 1 or hasattr(_inside, "worker"):
+        return call
+    return _pool(thread_count(), os.getpid()).submit(call).result
 
 
 def interruptibly(call: Callable[[], Result]) -> Result:

@@ -49,7 +49,7 @@ def held_back(run: Run, model: Model, samples: Samples, count: int, seed: int) -
         return sorted(draw.sample(range(len(samples)), count))
 
     def measure() -> Arrays:
-        reference = Reference(model, samples)
+        (reference := Reference(model, samples)).fill()
 
         def confidence(index: int) -> float:
             outputs = reference.outputs(index)

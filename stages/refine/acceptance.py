@@ -5,6 +5,7 @@ blur the result. Where the model is small and the verdict close, that noise is d
 """
 
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Flag, auto
@@ -13,13 +14,15 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.analysis.liveness import divisible
 from pipeline.analysis.proxy_outputs import behind_proxies, with_proxy_outputs
 from pipeline.config.tuning import TUNING
+from pipeline.engine.reference import Reference
 from pipeline.engine.score import Scorer
 from pipeline.engine.session import Session
 from pipeline.engine.work import within, work_of
 from pipeline.formats.samples import Samples
-from pipeline.graph import FLOAT, Grid, Model, Tensor
+from pipeline.graph import FLOAT, Graph, Grid, Model, Tensor
 from pipeline.plan.groups import groups_of
 from pipeline.plan.recipe import Recipe
 from pipeline.rounding.calibrated import weighted_operators
@@ -46,8 +49,8 @@ class Acceptance:
         self.run = run
         few = samples.spread(TUNING.acceptance_samples)
         few = within(TUNING.acceptance_work, recipe.model, few, TUNING.min_acceptance_samples)
-        self.scorer = Scorer(recipe.model, few)
-        self.proxy_scorer = Scorer(with_proxy_outputs(recipe.model), few)
+        self.scorer = Scorer(with_proxy_outputs(recipe.model), few)
+        self.tail, self._making = cache(partial(_tail, few)), threading.Lock()
         work = work_of(recipe.model.main.operators, len(few))
         self.draws = int(np.clip(TUNING.acceptance_work // work, 1, TUNING.acceptance_draws))
         self.steps: list[dict[str, Any]] = []
@@ -74,7 +77,9 @@ class Acceptance:
         sides = {f"before {name}": recipe, f"after {name}": changed}
         sides = {label: finish(side, label) for label, side in sides.items()}
         share = TUNING.clear_gain if costly else 1.0
-        for draws in range(1, 2 if noise is Noise.weights else self.draws + 1):
+        # After a SOFTMAX, one draw says little.
+        counts = {Noise.weights: [1], Noise.outputs: [TUNING.output_draws]}
+        for draws in counts.get(noise, range(1, self.draws + 1)):
             first, second = (partial(self.errors, x, noise, k, draws) for k, x in sides.items())
             with beside(first) as earlier:
                 after, before = second(), earlier()
@@ -109,17 +114,20 @@ class Acceptance:
         return {key: np.mean([errors[key] for errors in drawn], 0) for key in drawn[0]}
 
     def measure(self, recipe: Recipe, noise: Noise, draw: int) -> Arrays:
-        model, scorer = recipe.model, self.scorer
-        if noise is not Noise.outputs:
-            model = _with_rounded_weights(recipe) if Noise.weights in noise else model
-            model, scorer = with_proxy_outputs(model), self.proxy_scorer
+        if noise is Noise.outputs:
+            with self._making:
+                scorer = self.tail(recipe.model)
+            model = scorer.model
+        else:
+            model = _with_rounded_weights(recipe) if Noise.weights in noise else recipe.model
+            model, scorer = with_proxy_outputs(model), self.scorer
         rounding = {} if noise is Noise.weights else self.rounding(recipe, noise, draw)
         score = scorer.score(Session.simulating(model, None, rounding))
         return {"mae": np.array(score.mae), "parts": np.sqrt(score.noise).mean(0)}
 
     def rounding(self, recipe: Recipe, noise: Noise, draw: int) -> dict[Tensor, Grid]:
         """Draw the noise anew by nudging each scale, but not an input's, which may be exact."""
-        graph, grids = recipe.model.main, {}
+        graph, grids = recipe.model.main, dict[Tensor, Grid]()
         rounded = set(graph.activations) - behind_proxies(graph)
         if noise is Noise.outputs:
             rounded = after_the_last_macs(graph)
@@ -129,6 +137,21 @@ class Acceptance:
             grid = replace(group.grid, scale=scale)
             grids |= {tensor: grid for tensor in group.tensors if tensor in rounded}
         return grids
+
+
+def _tail(samples: Samples, model: Model) -> Scorer:
+    """A scorer for what follows the last weighted operators, on the values that reach it."""
+    graph, late = model.main, after_the_last_macs(model.main)
+    if samples.task.state or not divisible(graph):
+        return Scorer(model, samples)
+    operators = [op for op in graph.operators if not op.macs and late.issuperset(op.outputs)]
+    made = {tensor for op in operators for tensor in op.outputs}
+    read = dict.fromkeys((*(t for op in operators for t in op.operands), *graph.outputs))
+    cut = tuple(tensor for tensor in read if not tensor.is_constant and tensor not in made)
+    head = Reference(model.calling(replace(graph, outputs=cut)), samples)
+    values = dict(zip(samples.indices, head.all_outputs(), strict=True))
+    tail = model.calling(Graph(cut, graph.outputs, tuple(operators)))
+    return Scorer(tail, replace(samples, read=values.__getitem__))
 
 
 def _with_rounded_weights(recipe: Recipe) -> Model:

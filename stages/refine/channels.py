@@ -11,7 +11,6 @@ from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Graph, Model, Tensor
 from pipeline.graph.builder import Builder
 from pipeline.util.progress import track
-from pipeline.util.workers import each
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,8 @@ def measure_channels(model: Model, samples: Samples, tensors: Iterable[Tensor]) 
     outputs = tuple(b.concatenate(side, 0) for side in zip(*ends.values(), strict=True))
     session = Session.simulating(model, Graph(graph.inputs, outputs, tuple(b.operators)))
     extremes, powers, awake = np.zeros((3, 2, outputs[0].size))
-    for low, high in track(each(session.run, samples), "measure channels", len(samples)):
+    runs = session.run_all(samples, lambda _, made: made)
+    for low, high in track(runs, "measure channels", len(samples)):
         sides = np.maximum([-low, high], 0, dtype=np.float64)
         np.maximum(extremes, sides, out=extremes)
         powers += np.square(np.square(sides))

@@ -13,7 +13,6 @@ from pipeline.formats.samples import Samples
 from pipeline.graph import Array, Model, Range
 from pipeline.plan.groups import Group
 from pipeline.util.progress import track
-from pipeline.util.workers import each
 
 # An 8-bit grid has this many steps.
 _STEPS = 255
@@ -109,9 +108,9 @@ def histograms(model: Model, groups: Sequence[Group], *sets: Samples) -> list[li
     rates = np.array([(TUNING.bins - 0.01) / (high - low) for low, high in spans], np.float32)
     firsts = np.cumsum([0, *map(len, watched)])[:-1]
 
-    def count(index: int) -> tuple[Array, Array]:
+    def count(index: int, made: list[Array]) -> tuple[Array, Array]:
         """By group, the bins; and the two peaks, the elements and how many were counted."""
-        whole = [values.reshape(-1) for values in session.run(samples[index])]
+        whole = [values.reshape(-1) for values in made]
         picked = [_spread(values, index) for values in whole]
         elements, sizes = (np.add.reduceat(list(map(len, x)), firsts) for x in (whole, picked))
         # All groups are counted at once. A zero at the end serves any that are empty.
@@ -127,7 +126,7 @@ def histograms(model: Model, groups: Sequence[Group], *sets: Samples) -> list[li
 
     totals = np.zeros((len(sets), len(groups), TUNING.bins))
     rows: list[list[Array]] = [[] for _ in sets]
-    counted = track(each(count, range(len(samples))), "histograms", len(samples))
+    counted = track(session.run_all(samples, count), "histograms", len(samples))
     for position, (counts, facts) in zip(samples.indices, counted, strict=True):
         for at, own in enumerate(sets):
             if position in own.indices:

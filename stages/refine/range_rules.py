@@ -15,7 +15,6 @@ from pipeline.plan.groups import Group, groups_of
 from pipeline.plan.recipe import Recipe
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
-from pipeline.util.workers import each
 from stages.refine.clipping import by_output
 from stages.refine.histograms import Histogram, counted_samples, histograms
 
@@ -83,11 +82,11 @@ def with_logit_ranges(run: Run, samples: Samples, recipe: Recipe) -> Recipe:
     def measure() -> Arrays:
         session = Session.simulating(recipe.model, replace(graph, outputs=tuple(betas)))
 
-        def band(sample: list[Array]) -> list[tuple[float, float]]:
-            tops = [np.partition(logits, -2)[..., -2:] for logits in session.run(sample)]
+        def band(_: int, made: list[Array]) -> list[tuple[float, float]]:
+            tops = [np.partition(logits, -2)[..., -2:] for logits in made]
             return [(top[..., 1].min(), top[..., 0].max()) for top in tops]
 
-        return {"bands": np.array(list(each(band, samples))).swapaxes(0, 1)}
+        return {"bands": np.array(list(session.run_all(samples, band))).swapaxes(0, 1)}
 
     clipped = dict(recipe.ranges.clipped)
     measured = run.memo(measure, "logits")["bands"]

@@ -69,7 +69,8 @@ class Refine(RefineConfig, Stage):
         rounds = partial(self._calibrated, acceptance.run, samples)
         # Only 4-bit weights under integer activations are fitted to the ranges.
         waits = measurable and mode.weights.bits == 4
-        with beside(list if waits else partial(rounds, refined)) as results:
+        early: Callable[[], list[Calibrated]] = list if waits else partial(rounds, refined)
+        with beside(early) as results:
             if measurable:
                 refined = self._ranges(acceptance, refined, samples)
             weights_only = refined is recipe

@@ -68,7 +68,7 @@ def test_the_record_shows_what_each_step_gained(run, tmp_path, target):
         ("fuse=false", {"fuse"}),
         ("equalize=false", {"equalize"}),
         ("gates=false", set()),
-        ("ranges=calibrated", {"ranges", "logit_ranges"}),
+        ("ranges=calibrated", {"ranges"}),
         ("rounding=false", {"rounding"}),
         ("bias_correction=false", {"bias_correction"}),
         ("wide_tensors=false", {"wide_outputs"}),
@@ -126,7 +126,7 @@ def test_a_histogram_gives_numpys_percentiles():
     model, values = n.model(n.dense(n.input(1, 4096), 2)), spiky(n)
     samples = samples_of({"x": values})
     recipe = recipe_of(model, samples, LiteRT())
-    histogram = histograms(model, samples, groups_of(recipe, recipe.scheme.default))[0]
+    histogram = histograms(model, groups_of(recipe, recipe.scheme.default), samples)[0][0]
     np.testing.assert_allclose(histogram.percentile(99), np.percentile(values, [1, 99]), atol=0.05)
 
 
