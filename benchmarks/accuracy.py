@@ -90,6 +90,7 @@ def refined(folder: Path) -> Rows:
             [_ratio(folder, name, job, peer, key) for name in names] for job, peer, names in columns
         )
         yield [label, *(f"{join(column):.3f}" for column in ratios)]
+    yield ["models", *(str(len(names)) for _, _, names in columns)]
     for key in ("wide_mac_share", "wide_activation_share"):
         shares = ([_judged(folder, name, job)[key] for name in names] for job, _, names in columns)
         yield [f"largest `{key}`", *(f"{max(column):.3f}" for column in shares)]

@@ -21,7 +21,7 @@ TINY = "resnet8", "kws_ds_cnn", "ad_autoencoder", "vww_mobilenet_v1"
 SEEDS = 0, 1, 2
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 # Reference kernels are slow, so the larger models are scored on this many test samples.
-LARGE_SAMPLES = 100
+SAMPLES = {"face_detection": 100, "mobilenet_v3_small": 100, "deit_tiny": 40}
 
 
 def _tool(name: str, *arguments: object) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def _tool(name: str, *arguments: object) -> dict[str, Any]:
 
 def _scored(name: str, path: Path, folder: Path, *options: str) -> dict[str, Any]:
     if not (samples := folder / f"{name}_test.npz").exists():
-        count = None if name in TINY else LARGE_SAMPLES
+        count = SAMPLES.get(name)
         np.savez(samples, *(values[:count] for values in corpus.Case.named(name, folder).test))
     return _tool("tflm_score", corpus.model_path(name), path, samples, *options)
 
@@ -78,7 +78,7 @@ def tflm(folder: Path) -> Iterator[list[str]]:
             f"{theirs['arena_smallest']:,}",
             f"{shares[-1]:.2f}",
         ]
-    yield ["geometric mean", "", "", "", "", f"{geometric_mean(shares):.2f}"]
+    yield [f"geometric mean of {len(TINY)}", "", "", "", "", f"{geometric_mean(shares):.2f}"]
 
 
 def _compiled(folder: Path, npu: str, names: tuple[str, ...]) -> Iterator[list[str]]:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +111,7 @@ def quantize(
         mae=error.get("mae"),
         sqnr_db=error.get("worst_output_sqnr_db"),
         top1=error.get("top1"),
-        cost=Cost(**record["cost"]),
+        cost=Cost(**{key.name: record["cost"][key.name] for key in fields(Cost)}),
         layers=record.get("layers", {}),
         record=record,
         summary=summary(run),

@@ -16,7 +16,7 @@ class Tuning:
     piece_work: int = 4_000_000  # Running one piece of a graph adds this much work.
     build_work: int = 20_000_000  # Building one operator counts as this much work.
     probe_bytes: int = 2**26  # A probe keeps at most this many bytes of float values.
-    probe_samples: int = 24  # A probe uses at most this many samples; more hardly help.
+    probe_samples: int = 64  # A probe uses at most this many samples; more hardly help.
 
     # Accepting a step of the refinement.
     min_range_samples: int = 8  # Equalization and range rules need this many samples.
@@ -54,7 +54,8 @@ class Tuning:
     logit_gap: int = 9  # Ranges reach this many logits past a tie: 6 for 8 bits, 3 to spare.
     logit_samples: int = 48  # With fewer samples, which may hold no tie, that reach grows.
     bins: int = 1024  # A histogram has this many bins, four to a step of an 8-bit grid.
-    histogram_elements: int = 2**13  # A sample adds at most this many elements of a tensor.
+    histogram_elements: int = 2**13  # A sample adds up to this many elements of a tensor.
+    histogram_values: int = 2**25  # It adds more while all together stay under this many.
     histogram_samples: int = 96  # A histogram counts at most this many samples.
     min_histogram_samples: int = 16  # It counts at least this many, whatever their work.
     histogram_work: float = 1.5e10  # Counting the histograms aims at this much work.
@@ -101,6 +102,7 @@ class Tuning:
     side_samples: int = 16  # Bisection chooses its side on this many samples.
     extra_cut_work: float = 2e10  # Bisection tries one more cut if that takes less work.
     noise_work: float = 6e10  # Measuring the noise terms aims at this much work.
+    compiled_noise_work: float = 3e11  # It gets this where each choice costs a compilation.
     noise_batch_work: float = 1.2e12  # Past this much work, neighbours are measured together.
     min_noise_samples: int = 3  # Noise terms are measured on at least this many samples.
     max_inner_runs: int = 16  # Branches and loops are measured in this many runs of the model.

@@ -106,23 +106,23 @@ def histograms(model: Model, groups: Sequence[Group], *sets: Samples) -> list[li
 
     lows, highs = np.array(spans, np.float32).T
     rates = np.array([(TUNING.bins - 0.01) / (high - low) for low, high in spans], np.float32)
+    most = max(TUNING.histogram_values // (len(samples) * len(outputs)), TUNING.histogram_elements)
     firsts = np.cumsum([0, *map(len, watched)])[:-1]
 
     def count(index: int, made: list[Array]) -> tuple[Array, Array]:
         """By group, the bins; and the two peaks, the elements and how many were counted."""
         whole = [values.reshape(-1) for values in made]
-        picked = [_spread(values, index) for values in whole]
+        picked = [_spread(values, index, most) for values in whole]
         elements, sizes = (np.add.reduceat(list(map(len, x)), firsts) for x in (whole, picked))
-        # All groups are counted at once. A zero at the end serves any that are empty.
-        some, starts = np.concatenate([*picked, np.zeros(1, "f4")]), np.cumsum(sizes) - sizes
+        some = np.concatenate(picked)  # All groups are counted at once.
         low, high, rate = (np.repeat(x, sizes) for x in (lows, highs, rates))
-        np.fmin(np.fmax(some[:-1], low, out=some[:-1]), high, out=some[:-1])
-        bins = ((some[:-1] - low) * rate).astype(np.intp)
+        np.fmin(np.fmax(some, low, out=some), high, out=some)
+        bins = ((some - low) * rate).astype(np.intp)
         bins += np.repeat(np.arange(len(groups)) * TUNING.bins, sizes)
-        counts = np.bincount(bins, some[:-1] != 0, len(groups) * TUNING.bins)
-        least, most = (end.reduceat(some, starts) * (sizes > 0) for end in (np.minimum, np.maximum))
-        facts = np.maximum(-least, 0), np.maximum(most, 0), elements, sizes + 1
-        return counts.reshape(len(groups), -1), np.stack(facts, 1)
+        counts = np.bincount(bins, some != 0, len(groups) * TUNING.bins)
+        ends = [(-values.min(initial=0), values.max(initial=0)) for values in whole]
+        peaks = np.fmin(np.maximum.reduceat(ends, firsts), np.abs(spans))
+        return counts.reshape(len(groups), -1), np.c_[peaks, elements, sizes + 1]
 
     totals = np.zeros((len(sets), len(groups), TUNING.bins))
     rows: list[list[Array]] = [[] for _ in sets]
@@ -144,9 +144,9 @@ def _finished(spans: list[Range], total: Array, rows: list[Array]) -> list[Histo
     return list(map(Histogram, spans, total, overshoots, rarities))
 
 
-def _spread(values: Array, index: int) -> Array:
+def _spread(values: Array, index: int, most: int) -> Array:
     """Take an even subset, by a stride coprime to the size so that every channel has its turn."""
-    stride = -(-len(values) // TUNING.histogram_elements) or 1
+    stride = -(-len(values) // most) or 1
     while math.gcd(stride, len(values) or 1) > 1:
         stride += 1
     return values[index % stride :: stride]

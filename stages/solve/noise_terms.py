@@ -16,6 +16,7 @@ from pipeline.formats.samples import Samples
 from pipeline.graph import FLOAT, Array, DType, Grid, Mode, Operator, Tensor, constant
 from pipeline.graph.arithmetic import activation_grid, round_onto
 from pipeline.graph.mode import Compute
+from pipeline.plan.cycles import Cycles
 from pipeline.plan.fill import working_type
 from pipeline.plan.groups import groups_of
 from pipeline.plan.plan import Plan
@@ -56,7 +57,9 @@ def measure_noise(search: Search, modes: Sequence[Mode]) -> list[NoiseTerm]:
         rows = [vars(term) | {"noise": term.noise.tolist()} for term in terms]
         return {"json": np.frombuffer(json.dumps(rows).encode(), np.uint8)}
 
-    rows = json.loads(search.memo(measure, "noise", repr(modes))["json"].tobytes())
+    rows = json.loads(
+        search.memo(measure, "noise", repr(modes), repr(search.costs))["json"].tobytes()
+    )
     return [NoiseTerm(**row | {"noise": np.array(row["noise"])}) for row in rows]
 
 
@@ -195,7 +198,8 @@ def _noises(search: Search, changes: list[Change]) -> Array:
 
 def _probed(search: Search, probe: Probe, changes: list[Change]) -> Array:
     joined, sizes = probe.batched(changes, TUNING.noise_batch_work, TUNING.min_noise_samples)
-    count = probe.affordable(joined, TUNING.noise_work, TUNING.min_noise_samples)
+    work = TUNING.compiled_noise_work if isinstance(search.costs, Cycles) else TUNING.noise_work
+    count = probe.affordable(joined, work, TUNING.min_noise_samples)
     probe.load(_telling(search, count))
     return np.repeat(probe.noises(joined, "sensitivity") / sizes[:, None], sizes, axis=0)
 

@@ -7,6 +7,7 @@ import pytest
 
 from pipeline import UserError, quantize
 from pipeline.formats.flatbuffer.writer import serialize
+from tests.support.language import saved
 from tests.support.nets import Net, classifier
 from tests.support.shared import ROOT
 
@@ -130,3 +131,16 @@ def test_it_works_inside_a_users_own_hydra_app(images, tmp_path, monkeypatch):
     command = sys.executable, "app.py", "rate=0.5", "hydra.job.chdir=true", "hydra.run.dir=mine"
     assert subprocess.check_output(command, text=True) == "0.5 0.1 model.tflite\n"
     assert (tmp_path / "mine/quantized/model.tflite").exists()
+
+
+@pytest.mark.parametrize(("target", "figure"), [("tflm", "arena_bytes"), ("ethos_u", "cycles")])
+def test_a_target_with_figures_of_its_own(images, target, figure):
+    result = quantize("net.tflite", images, config={**FAST, "target": target})
+    assert result.cost.macs > 0 < result.record["cost"][figure]
+
+
+def test_a_language_model(tmp_path):
+    _, *paths = (key.partition("=")[2] for key in saved(tmp_path))
+    config = {"experiment": "llm", "solver.levels": ["dynamic8"]}
+    result = quantize(*paths, config=config, directory=tmp_path / "run")
+    assert 0 < result.record["error"]["kl"] < 0.1 and "KL divergence" in str(result)
