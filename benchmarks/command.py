@@ -25,12 +25,14 @@ def print_table(rows: Iterable[Sequence[str]]) -> str:
     return "".join(lines)
 
 
-def write_table(section: str, table: str) -> None:
-    """Put a table in place of the first one under the heading that names its section."""
-    text = PAGE.read_text(encoding="utf-8")
+def table_in(text: str, section: str) -> re.Match[str]:
+    """Find, as group 1, the first table under the heading that names a section."""
     found = re.search(rf"^#.*\(`{section}`\)\n(?:[^|#].*\n|\n)*((?:\|.*\n)+)", text, re.MULTILINE)
-    if found is None:
-        sys.exit(f"{PAGE} has no table under a heading that ends in (`{section}`).")
+    return found or sys.exit(f"{PAGE} has no table under a heading that ends in (`{section}`).")
+
+
+def write_table(section: str, table: str) -> None:
+    found = table_in(text := PAGE.read_text(encoding="utf-8"), section)
     PAGE.write_text(text[: found.start(1)] + table + text[found.end(1) :], encoding="utf-8")
 
 

@@ -19,3 +19,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the closest known names, or nothing."""
     close = get_close_matches(name, list(known), n=3)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def installing(extra: str) -> str:
+    """Return the sentence that says how to get an optional dependency."""
+    return f'In the checkout: pip install ".[{extra}]"'

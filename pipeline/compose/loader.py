@@ -23,7 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pipeline.compose import hydra_adapter
 from pipeline.compose.user_files import read_config
 from pipeline.config import schema
-from pipeline.errors import UserError, suggestion
+from pipeline.errors import UserError, installing, suggestion
 from pipeline.stage import config_error
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -153,7 +153,7 @@ def _missing_option(error: MissingConfigException) -> str | None:
     if top == "experiment" and (meant := group.removeprefix("experiment/")) in schema():
         return f"Under an experiment's `defaults:`, write `- override /{meant}: {name}`."
     if group == "hydra/launcher" and name in ("joblib", "ray"):
-        return f'{group}={name} needs an extra. In the checkout: pip install ".[{name}]"'
+        return f"{group}={name} needs an extra. {installing(name)}"
     if not error.options:
         return None
     options = [option for option in error.options if not option.startswith("_")]

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 
 ROUNDS = 5
+# A run times each model for about this long, or for one call if that is longer.
+TIMED_SECONDS = 0.01
 
 
 def least_seconds(calls: Sequence[Callable[[], object]], seconds_each: float) -> list[float]:

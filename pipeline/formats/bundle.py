@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UserError
+from pipeline.errors import UserError, installing
 from pipeline.formats.flatbuffer.tables import children
 from pipeline.graph.model import Bundle, Format, Model
 
@@ -27,7 +27,7 @@ class _Header:
             from litert_lm_builder import litertlm_core, litertlm_header_schema_py_generated
         except ImportError as error:
             raise UserError(
-                "a .litertlm file needs litert-lm-builder: pip install 'circle-quant[litertlm]'."
+                f"a .litertlm file needs litert-lm-builder. {installing('litertlm')}"
             ) from error
         self.core, self.schema = litertlm_core, litertlm_header_schema_py_generated
         (major,) = struct.unpack_from("<I", content, len(MAGIC))

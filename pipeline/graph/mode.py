@@ -114,6 +114,7 @@ def in_blocks(weights: DType, block: int) -> Mode:
 
 
 FLOAT = weights_only(DType.float32)
+UINT8 = Mode(DType.uint8, DType.uint8)
 Q4_0, Q8_0 = in_blocks(DType.int4, 32), in_blocks(DType.int8, 32)
 _SPELLINGS: dict[str, Level] = {
     "int4": 4,

@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.graph.ops import OPS, UNKNOWN, Layout, OpInfo, Trait
 from pipeline.graph.tensor import Tensor
+from pipeline.util.names import short_name
 
 
 class Activation(IntEnum):
@@ -47,6 +48,9 @@ class Operator:
 
     def __repr__(self) -> str:
         return f"{self.label} {self.layer or self.name!r}"
+
+    def __str__(self) -> str:
+        return f"{self.label} {short_name(self.layer or self.name)!r}"
 
     @property
     def name(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.report.figures import FIGURES, Figures, front
 from pipeline.report.layers import OperatorRow, Span
+from pipeline.util.names import short_name
 
 Chart = dict[str, Any]
 
@@ -15,7 +16,8 @@ _CROWD = 150
 
 
 def _text(name: str, most: int = 90) -> str:
-    """Escape a name, as Plotly reads tags, and keep its end, where long names tend to differ."""
+    """Escape a name, as Plotly reads tags, and keep the part in which it differs."""
+    name = short_name(name)
     return escape(name if len(name) <= most else f"…{name[1 - most :]}", quote=False)
 
 

@@ -10,6 +10,7 @@ from pipeline.formats.task import Part
 from pipeline.graph import Array, Graph, Operator, Tensor, Trait
 from pipeline.plan.recipe import Recipe
 from pipeline.report.comparison import Comparison
+from pipeline.util.names import with_short_names
 
 # About what rounding to 8 bits leaves. A fall to this level is no collapse.
 HEALTHY_DB = 40.0
@@ -78,7 +79,7 @@ def explained(compared: Comparison, falls: list[Collapse]) -> list[str]:
         line = (
             f"{c.tensor.name!r} ({c.op.label}) falls from {c.before_db:.0f} to {c.after_db:.0f} dB"
         )
-        lines.append(f"  {line}: {cause}" if cause else f"  {line}")
+        lines.append(with_short_names(f"  {line}: {cause}" if cause else f"  {line}"))
     return lines
 
 

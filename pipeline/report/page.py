@@ -11,6 +11,7 @@ import jinja2
 from pipeline.report.charts import Chart
 from pipeline.report.figures import FIGURES, shown
 from pipeline.util.files import replacing
+from pipeline.util.names import short_name, with_short_names
 
 _TEMPLATES = Path(__file__).parent / "templates"
 
@@ -24,6 +25,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals |= {"FIGURES": FIGURES, "shown": shown}
+    environment.filters |= {"short": short_name, "short_names": with_short_names}
     return environment
 
 

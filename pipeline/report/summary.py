@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.errors import some
 from pipeline.run.context import Run
+from pipeline.util.names import short_name, with_short_names
 
 # Past this many characters, operators are counted instead of named.
 _LONGEST_LIST = 200
@@ -32,7 +33,7 @@ def error_rows(error: Mapping[str, Any], samples: str) -> dict[str, str]:
 def task_rows(task: Sequence[Mapping[str, str]]) -> dict[str, str]:
     """Word the `task` of a result.json, by label."""
     texts = [
-        f"{entry['output']!r} as {entry['kind']}"
+        f"{short_name(entry['output'])!r} as {entry['kind']}"
         + (f", fed back to {entry['fed_to']!r}" if "fed_to" in entry else "")
         for entry in task
     ]
@@ -72,6 +73,7 @@ def device_rows(record: Mapping[str, Any]) -> dict[str, str]:
 def named(operators: Sequence[str]) -> str:
     """List operators, given as `repr` spells them, or count them by type if that is long."""
     counts = Counter(text.split()[0] for text in operators)
+    operators = list(map(with_short_names, operators))
     short = sum(map(len, operators)) <= _LONGEST_LIST
     return some(operators if short else (f"{count} {kind}" for kind, count in counts.items()))
 

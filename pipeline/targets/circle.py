@@ -4,14 +4,15 @@ from dataclasses import replace
 from typing import Self
 
 from pipeline.graph import DType, Format, Granularity, Mode, Model, Operator
-from pipeline.graph.mode import FLOAT, weights_only
+from pipeline.graph.mode import FLOAT, UINT8, weights_only
 from pipeline.rewrite.base import Rewrite
 from pipeline.rewrite.spelling import lookups_to_gathers
 from pipeline.targets.blocks import GGML_KERNELS, GGML_LEVELS, bare_ggml_products
 from pipeline.targets.kernel import Kernel, Tie, merged, rows
 from pipeline.targets.target import Target
 
-MODES = UINT8, INT16 = Mode(DType.uint8, DType.uint8), Mode(DType.int16, DType.int16)
+INT16 = Mode(DType.int16, DType.int16)
+MODES = UINT8, INT16
 
 W4A16 = Mode(DType.int16, DType.uint4)
 """4-bit weights as TICO writes them: unsigned, with a zero point for each channel."""

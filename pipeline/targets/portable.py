@@ -14,11 +14,12 @@ from pipeline.engine.score import Scorer
 from pipeline.errors import UserError, some
 from pipeline.formats.samples import Sample, Samples
 from pipeline.graph import FLOAT, DType, Granularity, Mode, Model, Operator
+from pipeline.graph.mode import UINT8
 from pipeline.rewrite import spelling
 from pipeline.rewrite.base import until_settled
 from pipeline.rewrite.dense import dense_to_pointwise, with_layer_names
 from pipeline.rewrite.shapes import merge_reshapes, share_reshapes
-from pipeline.targets.circle import INT16, UINT8, Circle
+from pipeline.targets.circle import INT16, Circle
 from pipeline.targets.kernel import merged
 from pipeline.targets.onert import support
 from pipeline.targets.onert.rewrites import LAST_TOUCHES

@@ -14,6 +14,7 @@ from pipeline.plan.recipe import Layers, Recipe
 from pipeline.report.advice import Verdict, remedies, tried, try_next
 from pipeline.report.diagnosis import Collapse, collapses, explained
 from pipeline.stage import literal
+from pipeline.util.names import short_name
 from stages.dump.written import Written
 
 # Beyond this many characters, a setting is described and not spelled out.
@@ -42,7 +43,7 @@ def check_floor(written: Written, parts: list[Part], score: Score) -> None:
         steps += _pins(solution.recipe, solution.layers, blamed, passes)
     steps.append(f"dump.min_sqnr_db={math.floor(reached)}  # accepts the result as it is")
     verdict = (
-        f"The output {worst.name!r} reaches {reached:.1f} dB, under "
+        f"The output {short_name(worst.name)!r} reaches {reached:.1f} dB, under "
         f"dump.min_sqnr_db={floor:g}, so no model was written."
     )
     raise UserError("\n".join([verdict, *explained(written.comparison, blamed), *try_next(*steps)]))

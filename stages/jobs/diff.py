@@ -20,6 +20,7 @@ from pipeline.run.ledger import DirectoryError, Ledger
 from pipeline.run.record import MIRROR, read_record
 from pipeline.run.runner import frozen, resolve
 from pipeline.stage import Artifacts, Stage
+from pipeline.util.names import short_name
 from stages.jobs.markdown import code, section
 
 Record = Mapping[str, Any]
@@ -114,7 +115,7 @@ def _rows(changes: Changes) -> list[list[str]]:
     def cell(value: Any) -> str:
         return code(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
-    return [[code(name), *map(cell, pair)] for name, pair in changes.items()]
+    return [[code(short_name(name)), *map(cell, pair)] for name, pair in changes.items()]
 
 
 def figure_rows(*records: Record) -> list[list[str]]:

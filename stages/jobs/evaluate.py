@@ -2,7 +2,6 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from reprlib import Repr
 
 from pipeline.analysis.cost import cost_of
 from pipeline.config import JobConfig
@@ -20,12 +19,11 @@ from pipeline.rewrite.normalize import normalize
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets.auto import target_for
+from pipeline.util.names import short_name
 from stages.jobs.pairing import paired_with
 
 SHOWN_LAYERS = 10
 FAR_WORSE_DB = 20
-_SHORT = Repr()
-_SHORT.maxstring = 76
 
 
 @dataclass
@@ -115,7 +113,8 @@ class Evaluate(JobConfig, Stage):
             worst = sorted(layers, key=lambda layer: layer["sqnr_db"])[:SHOWN_LAYERS]
             rows["layers"] = f"{len(layers)} of {tensors} match by name"
             rows["layers"] += "; the worst:" * bool(worst) + "".join(
-                f"\n{x['sqnr_db']:12.1f} dB  {x['dtype']:<8}{_SHORT.repr(x['name'])}" for x in worst
+                f"\n{x['sqnr_db']:12.1f} dB  {x['dtype']:<8}{short_name(x['name'])!r}"
+                for x in worst
             )
             if worst and worst[0]["sqnr_db"] < error["worst_output_sqnr_db"] - FAR_WORSE_DB:
                 rows["note"] = (

@@ -1,19 +1,17 @@
 """Finds the keys of other groups that are set, but that this run does not read."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from typing import Any
 
 from pipeline.config import CalibrateConfig, PropagateConfig, RefineConfig, SolverConfig
+from pipeline.config.unread import changed_keys
 
-_UNSET = {
-    "calibrate": CalibrateConfig(),
-    "propagate": PropagateConfig(),
-    "refine": RefineConfig(),
-    "solver": SolverConfig(),
+_GROUPS = {
+    "calibrate": CalibrateConfig,
+    "propagate": PropagateConfig,
+    "refine": RefineConfig,
+    "solver": SolverConfig,
 }
-# A group's option sets these, or the top-level `seed` does.
-_NOT_SETTINGS = "_target_", "enabled", "searches", "seed"
 # Each of these keys is read only while another key of its group has this value.
 _READ_UNDER = {
     "calibrate.min_percentile": ("mode", "percentile"),
@@ -27,9 +25,7 @@ _READ_UNDER = {
 def idle_keys(groups: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, str]]:
     """Yield each such key, with the words that say why it is not read."""
     for group, values in groups.items():
-        for name, default in asdict(_UNSET[group]).items():
-            if name in _NOT_SETTINGS or str(values.get(name, default)) == str(default):
-                continue
+        for name in changed_keys(values, _GROUPS[group]):
             key = f"{group}.{name}"
             switch, wanted = _READ_UNDER.get(key, (None, None))
             if not values.get("enabled", True):

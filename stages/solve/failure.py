@@ -11,12 +11,13 @@ from pipeline.plan.recipe import Layers
 from pipeline.report.advice import remedies, try_next
 from pipeline.report.comparison import Comparison
 from pipeline.report.diagnosis import collapses, explained
+from stages.solve.evaluator import Evaluator
 
 if TYPE_CHECKING:
-    from stages.solve.search import Evaluator, Search
+    from stages.solve.search import Search
 
 
-def out_of_reach(search: "Search", best: Layers, evaluator: "Evaluator") -> UserError:
+def out_of_reach(search: "Search", best: Layers, evaluator: Evaluator) -> UserError:
     """Explain a missed goal. `evaluator` is the one on which the best choice does worst."""
     goal, score, result = search.goal, evaluator.score(best), search.build(best)
     assert goal is not None

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,9 +16,7 @@ from pipeline.errors import UserError
 from pipeline.formats.samples import Data
 from pipeline.graph import Array
 from pipeline.plan.solution import ErrorLimit
-
-if TYPE_CHECKING:
-    from stages.solve.search import Evaluator
+from stages.solve.evaluator import Evaluator
 
 DEFAULT_SQNR_DB = 20.0
 
@@ -36,27 +34,27 @@ class Goal(ABC):
         return f"solver.{self.key}={self.value:g}"
 
     @abstractmethod
-    def excess(self, score: Score, evaluator: "Evaluator") -> Array:
+    def excess(self, score: Score, evaluator: Evaluator) -> Array:
         """Return [sample, condition]. The goal is met where each condition's mean is at most 0."""
 
     @abstractmethod
-    def limit(self, evaluator: "Evaluator") -> ErrorLimit:
+    def limit(self, evaluator: Evaluator) -> ErrorLimit:
         """The goal as a plain bound, to which the written model is held."""
 
     @abstractmethod
-    def reached(self, score: Score, evaluator: "Evaluator") -> float:
+    def reached(self, score: Score, evaluator: Evaluator) -> float:
         """A round value of the key that the score meets."""
 
-    def met(self, score: Score, evaluator: "Evaluator", margin: Array | float = 0) -> bool:
+    def met(self, score: Score, evaluator: Evaluator, margin: Array | float = 0) -> bool:
         return bool(np.all(self.excess(score, evaluator).mean(0) + margin <= 0))
 
-    def margin(self, score: Score, evaluator: "Evaluator", seen: Score) -> Array:
+    def margin(self, score: Score, evaluator: Evaluator, seen: Score) -> Array:
         """Return the safety margin of each condition. `seen` is the calibration score."""
         excess = self.excess(score, evaluator)
         margin: Array = TUNING.goal_margin * excess.std(0) / np.sqrt(max(len(excess) - 1, 1))
         return margin
 
-    def largest_margin(self, evaluator: "Evaluator") -> Array:
+    def largest_margin(self, evaluator: Evaluator) -> Array:
         """Cap the margin at half of what the widest model has to spare, so it stays in reach.
 
         Where float is only the last resort, the widest integer model counts if it meets the goal.
@@ -92,31 +90,31 @@ def _rounded_up(value: float) -> float:
 
 
 class MaxError(Goal):
-    def excess(self, score: Score, evaluator: "Evaluator") -> Array:
+    def excess(self, score: Score, evaluator: Evaluator) -> Array:
         return _errors(score) - self.value
 
-    def limit(self, evaluator: "Evaluator") -> ErrorLimit:
+    def limit(self, evaluator: Evaluator) -> ErrorLimit:
         return ErrorLimit(str(self), "mae", self.value)
 
-    def reached(self, score: Score, evaluator: "Evaluator") -> float:
+    def reached(self, score: Score, evaluator: Evaluator) -> float:
         return _rounded_up(score.mae)
 
 
 class ErrorRatio(Goal):
     """ONE's goal puts the MAE a share of the way from the wide model's to the narrow model's."""
 
-    def excess(self, score: Score, evaluator: "Evaluator") -> Array:
+    def excess(self, score: Score, evaluator: Evaluator) -> Array:
         narrow, wide = _errors(evaluator.narrow), _errors(evaluator.wide)
         if wide.mean() >= narrow.mean():
             return _errors(score) - narrow
         excess: Array = _errors(score) - (self.value * narrow + (1 - self.value) * wide)
         return excess
 
-    def limit(self, evaluator: "Evaluator") -> ErrorLimit:
+    def limit(self, evaluator: Evaluator) -> ErrorLimit:
         narrow, wide = evaluator.narrow.mae, evaluator.wide.mae
         return ErrorLimit(str(self), "mae", narrow - (1 - self.value) * max(narrow - wide, 0))
 
-    def reached(self, score: Score, evaluator: "Evaluator") -> float:
+    def reached(self, score: Score, evaluator: Evaluator) -> float:
         narrow, wide = evaluator.narrow.mae, evaluator.wide.mae
         return min(_rounded_up((score.mae - wide) / (narrow - wide)), 1) if wide < narrow else 1
 
@@ -124,7 +122,7 @@ class ErrorRatio(Goal):
 class MinSqnr(Goal):
     heavy_tailed = True
 
-    def margin(self, score: Score, evaluator: "Evaluator", seen: Score) -> Array:
+    def margin(self, score: Score, evaluator: Evaluator, seen: Score) -> Array:
         """One standard error of the set that spreads more, and room for what neither set holds."""
         spreads = [self.excess(each, evaluator).std(0) for each in (score, seen)]
         error = np.maximum(*spreads) / np.sqrt(max(len(score.noise) - 1, 1))
@@ -132,22 +130,22 @@ class MinSqnr(Goal):
         margin: Array = error + noise * unseen_share(evaluator.search.data)
         return margin
 
-    def excess(self, score: Score, evaluator: "Evaluator") -> Array:
+    def excess(self, score: Score, evaluator: Evaluator) -> Array:
         excess: Array = score.noise - score.signal * 10 ** (-self.value / 10)
         excess /= score.signal.mean(0) + 1e-30
         return excess
 
-    def limit(self, evaluator: "Evaluator") -> ErrorLimit:
+    def limit(self, evaluator: Evaluator) -> ErrorLimit:
         return ErrorLimit(str(self), "worst_sqnr_db", self.value)
 
-    def reached(self, score: Score, evaluator: "Evaluator") -> float:
+    def reached(self, score: Score, evaluator: Evaluator) -> float:
         return math.floor(10 * score.worst_sqnr_db) / 10
 
 
 class Drop(Goal):
     """Bounds the loss of top-1 accuracy, or of the user's metric."""
 
-    def excess(self, score: Score, evaluator: "Evaluator") -> Array:
+    def excess(self, score: Score, evaluator: Evaluator) -> Array:
         if not score.hits.size:
             raise UserError(
                 f"{self} needs one integer class label for each sample, under 'labels', and a "
@@ -161,29 +159,29 @@ class Drop(Goal):
         excess: Array = score.hits[:, :1] - score.hits[:, 1:] - self.value
         return excess
 
-    def limit(self, evaluator: "Evaluator") -> ErrorLimit:
+    def limit(self, evaluator: Evaluator) -> ErrorLimit:
         self.excess(evaluator.narrow, evaluator)  # It refuses samples without labels.
         return ErrorLimit(str(self), "drop", self.value)
 
-    def reached(self, score: Score, evaluator: "Evaluator") -> float:
+    def reached(self, score: Score, evaluator: Evaluator) -> float:
         return _rounded_up(score.drop)
 
 
 class Agreement(Goal):
     """Bounds the share of the float model's decisions that are kept. It needs no labels."""
 
-    def excess(self, score: Score, evaluator: "Evaluator") -> Array:
+    def excess(self, score: Score, evaluator: Evaluator) -> Array:
         if math.isnan(score.agreement):
             raise UserError(
                 f"{self} needs a first output that scores classes, or raw scores or detections."
             )
         return self.value - score.agreed[:, None]
 
-    def limit(self, evaluator: "Evaluator") -> ErrorLimit:
+    def limit(self, evaluator: Evaluator) -> ErrorLimit:
         self.excess(evaluator.narrow, evaluator)  # It refuses outputs without decisions.
         return ErrorLimit(str(self), "agreement", self.value)
 
-    def reached(self, score: Score, evaluator: "Evaluator") -> float:
+    def reached(self, score: Score, evaluator: Evaluator) -> float:
         return math.floor(1000 * score.agreement) / 1000
 
 

@@ -7,6 +7,7 @@ from pipeline.config.tuning import TUNING
 from pipeline.engine.work import work_of
 from pipeline.graph import Array
 from pipeline.plan.recipe import Layers
+from stages.solve.confirmation import misses_held_back
 from stages.solve.linear import value_of
 from stages.solve.noise_limits import NoiseLimits
 from stages.solve.search import Search
@@ -50,7 +51,7 @@ class LimitSearch:
             self.measure(self.layers(step))
 
     def passes(self, layers: Layers, *, deployed: bool = False) -> bool:
-        if self.search.misses_held_back(layers):  # Those are few, and so go first.
+        if misses_held_back(self.search, layers):  # Those are few, and so go first.
             return False
         self.measure(layers)
         return self.search.meets(layers, deployed=deployed) and not self.search.over_budget(layers)

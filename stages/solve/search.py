@@ -9,11 +9,11 @@ import numpy as np
 
 from pipeline.analysis.cost import cost_of
 from pipeline.config.tuning import TUNING
-from pipeline.engine.score import Metric, Score, Scorer
+from pipeline.engine.score import Metric, Score
 from pipeline.engine.session import Session
 from pipeline.engine.work import within
 from pipeline.errors import UserError
-from pipeline.formats.samples import Data, Samples
+from pipeline.formats.samples import Data
 from pipeline.graph import FLOAT, Mode, Model
 from pipeline.plan.budget import Budget
 from pipeline.plan.costs import Costs
@@ -25,42 +25,11 @@ from pipeline.rewrite.normalize import normalize
 from pipeline.rounding.recipes import with_calibrated_weights
 from pipeline.run.cache import Arrays
 from pipeline.run.context import Run
-from stages.solve import pooled
+from stages.solve.confirmation import clears_margin
+from stages.solve.evaluator import Evaluator
 from stages.solve.failure import out_of_reach
 from stages.solve.goal import ErrorRatio, Goal
 from stages.solve.hooks import Hook
-
-
-class Evaluator:
-    """Scores choices on one set of samples, each choice once."""
-
-    def __init__(
-        self, search: "Search", name: str, samples: Samples, load: Callable[[Model], Session]
-    ) -> None:
-        self.search, self.name, self.load = search, name, load
-        self.scorer = Scorer(search.reference, samples, search.metric)
-
-    def score(self, layers: Layers) -> Score:
-        search, key = self.search, self.search.key(layers)
-
-        def measure() -> Arrays:
-            return self.scorer.score(self.load(search.build(layers))).arrays()
-
-        # The cache on disk cannot see into a user's metric.
-        return Score(**search.memo(measure, self.name, key, on_disk=not search.metric))
-
-    @property
-    def narrow(self) -> Score:
-        return self.score(self.search.uniform(self.search.narrow))
-
-    @property
-    def wide(self) -> Score:
-        return self.score(self.search.uniform(self.search.wide))
-
-    @property
-    def widest(self) -> Score:
-        """The score with every free layer in the mode with the most bits, which may be float."""
-        return self.score(self.search.uniform(self.search.finest))
 
 
 @dataclass(eq=False)
@@ -295,27 +264,7 @@ class Search:
         The target's runtime comes last, and only if `deployed` is set.
         """
         evaluators = [self.calibration, self.held_back, *([self.deployed] if deployed else [])]
-        return all(self._clears_margin(evaluator, layers) for evaluator in evaluators)
-
-    def misses_held_back(self, layers: Layers) -> bool:
-        """Whether the held-back samples alone show that a choice cannot pass."""
-        missed = self.data.validation is not None and self.shortfall(self.held_back, layers) > 0
-        return missed and not pooled.is_hard_draw(self)
-
-    def _clears_margin(self, evaluator: Evaluator, layers: Layers) -> bool:
-        assert self.goal is not None
-        if pooled.is_pooled(self):
-            return pooled.clears(self, evaluator, layers)
-        goal, score, calibrates = self.goal, evaluator.score(layers), evaluator is self.calibration
-        exempt = self.data.validation is None or (calibrates and not goal.heavy_tailed)
-        if exempt or not goal.met(score, evaluator):
-            return goal.met(score, evaluator)
-        simulated = evaluator if calibrates else self.held_back
-        margin = goal.margin(simulated.score(layers), simulated, self.calibration.score(layers))
-        if goal.met(score, evaluator, margin):  # This saves scoring the widest model.
-            return True
-        most = goal.largest_margin(self.ends if calibrates else simulated)
-        return goal.met(score, evaluator, np.minimum(margin, most))
+        return all(clears_margin(self, evaluator, layers) for evaluator in evaluators)
 
     def settle(self, *tried: Layers) -> Layers:
         """Return the best tried choice if it lacks only the margin, or raise the goal's failure."""

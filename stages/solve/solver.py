@@ -25,13 +25,13 @@ from pipeline.plan.solution import ErrorLimit
 from pipeline.run.context import Run
 from pipeline.stage import Artifacts, Stage
 from pipeline.targets import Target
+from stages.solve.confirmation import is_hard_draw
 from stages.solve.ends import with_needed_ends
 from stages.solve.failure import out_of_reach
 from stages.solve.fewest_cycles import all_wide_is_cheaper
 from stages.solve.forms import with_cheapest_forms, with_pools
 from stages.solve.goal import ErrorRatio, Goal, expected_sqnr_db, goal_of
 from stages.solve.hooks import DumpingHook, Hook, ProgressHook
-from stages.solve.pooled import is_hard_draw
 from stages.solve.search import Search
 
 

@@ -2,8 +2,10 @@
 
 Run are the `sh` blocks' commands of the product. A block after a line that holds only a file's
 name in backticks and a colon, or that starts with the name as a comment, is saved as that file.
+A command whose comment is "fails" must fail.
 """
 
+import os
 import re
 import shlex
 import shutil
@@ -20,6 +22,7 @@ from pipeline.compose.loader import DEMO
 from pipeline.formats.flatbuffer.reader import read_model
 from pipeline.formats.flatbuffer.writer import write_model
 from pipeline.graph import Format
+from tests.support.language import TINY, saved
 from tests.support.shared import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,6 +42,8 @@ def furnish(folder):
     (folder / "photos").mkdir()
     for index, image in enumerate(images[:30]):
         Image.fromarray(np.uint8(255 * image.squeeze())).save(folder / "photos" / f"{index}.png")
+    saved(folder)
+    np.save(folder / "other.npy", TINY.texts(8, seed=1))
     (folder / "conf/model").mkdir(parents=True)
     (folder / "conf/model/foo.yaml").write_text("path: net.tflite\ndata: samples.npz\n")
 
@@ -49,12 +54,12 @@ def blocks(page):
 
 
 def commands(text):
-    matched = [
-        shlex.split(line, comments=True) for line in COMMAND.findall(text.replace("\\\n", " "))
-    ]
+    """Each command's words, and its exit status."""
+    lines = COMMAND.findall(text.replace("\\\n", " "))
     # Ray has its own test, inside a network namespace.
     absent = ("launcher=ray",) if find_spec("joblib") else ("launcher=ray", "launcher=joblib")
-    return [words for words in matched if not any(word.endswith(absent) for word in words)]
+    matched = [(shlex.split(line, comments=True), int(line.endswith("# fails"))) for line in lines]
+    return [pair for pair in matched if not any(word.endswith(absent) for word in pair[0])]
 
 
 def has_commands(page):
@@ -68,9 +73,20 @@ def test_the_commands_of_a_page_run(page, cli, tmp_path):
         if name:
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text, encoding="utf-8")
-        for words in commands(text) if language == "sh" else ():
+        for words, status in commands(text) if language == "sh" else ():
             done = cli(*words)
-            assert done.returncode == 0, f"{shlex.join(words)}\n{done.stderr}"
+            assert done.returncode == status, f"{shlex.join(words)}\n{done.stderr}"
+            assert not status or "Try next:\n  solver.levels=null" in done.stderr
+        if page.name == "tutorial.md" and language == "python" and not name:
+            assert b"class" in subprocess.check_output([sys.executable, "-c", text], cwd=tmp_path)
+
+
+@pytest.mark.skipif("TORCH_PYTHON" not in os.environ, reason="needs TORCH_PYTHON with litert-torch")
+def test_the_tutorials_export_runs(cli, tmp_path):
+    [script] = (text for name, _, text in blocks(ROOT / "docs/tutorial.md") if name == "export.py")
+    shutil.copy(DEMO / "samples.npz", tmp_path / "clothes.npz")
+    subprocess.run([os.environ["TORCH_PYTHON"], "-c", script], cwd=tmp_path, check=True)
+    assert "top-1" in cli("model.path=net.tflite", "data.path=samples.npz").stdout
 
 
 def test_the_python_page_runs(tmp_path, monkeypatch):
@@ -85,6 +101,10 @@ def test_the_python_page_runs(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_links_of_a_page_lead_to_files(page):
-    links = re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_the_links_of_a_page_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        linked = page.parent / path if path else page
+        assert linked.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], path

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import UserError, some
+from pipeline.errors import UserError, installing, some
 from pipeline.formats.datasets.numpy_files import load_npy, load_npz
 from pipeline.graph import Array
 
@@ -71,8 +71,7 @@ def load_tokenizer(definition: str, where: str) -> Any:
         from tokenizers import Tokenizer
     except ImportError as error:
         raise UserError(
-            "Text needs the tokenizers library: pip install 'circle-quant[tokenizers]'. "
-            "Or give token ids in an .npy file."
+            f"Text needs the tokenizers library, unlike token ids. {installing('tokenizers')}"
         ) from error
     try:
         tokenizer = Tokenizer.from_str(definition)

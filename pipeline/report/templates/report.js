@@ -26,7 +26,9 @@ function drawCharts() {
 
 function navigateGraph() {
   const rows = [...document.querySelectorAll(".row[id]")];
-  const texts = rows.map((row) => row.textContent.toLowerCase());
+  const texts = rows.map((row) =>
+    `${row.textContent} ${row.querySelector("bdi").title}`.toLowerCase(),
+  );
   let matches = [];
   let current = 0;
   const show = () => {
@@ -68,10 +70,6 @@ function sortRuns() {
   });
 }
 
-// A name that is cut short shows in full under the pointer.
-addEventListener("mouseover", ({ target }) => {
-  if (target.matches?.("bdi")) target.title = target.textContent;
-});
 if (one("#graph")) navigateGraph();
 if (one("#runs")) sortRuns();
 drawCharts().then(() => (document.body.dataset.ready = "true"));

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UserError, some
+from pipeline.errors import UserError, installing, some
 from pipeline.graph import DType, Model
 from pipeline.rewrite.spelling import lookups_to_gathers
 from pipeline.stage import Artifacts
@@ -92,7 +92,7 @@ class EthosU(Embedded):
 
     def run(self, run: Any) -> Artifacts:
         if not find_spec("ethosu"):
-            raise UserError("target=ethos_u needs Arm's Vela. Install circle-quant[ethos-u].")
+            raise UserError(f"target=ethos_u needs Arm's Vela. {installing('ethos-u')}")
         run.depends_on(metadata.version("ethos-u-vela"))
         if self.config:
             if not (path := Path(self.config).expanduser()).is_file():

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.graph import DType, Mode, Operator, Options
-from pipeline.graph.mode import BLOCKS, Compute, in_blocks, weights_only
+from pipeline.graph.mode import BLOCKS, UINT8, Compute, in_blocks, weights_only
 from pipeline.graph.ops import CONVOLUTIONS
 from pipeline.targets.blocks import rows_divide
 from pipeline.targets.kernel import Kernel, Tie, merged, rows
@@ -17,7 +17,6 @@ from pipeline.targets.litert import limits
 
 INT8, INT16 = Mode(DType.int8, DType.int8), Mode(DType.int16, DType.int8)
 INT8_W4, INT16_W4 = (mode._replace(weights=DType.int4) for mode in (INT8, INT16))
-UINT8 = Mode(DType.uint8, DType.uint8)
 WEIGHTS16, WEIGHTS8, WEIGHTS4 = map(weights_only, (DType.float16, DType.int8, DType.int4))
 DYNAMIC8, DYNAMIC4 = (weights_only(t, Compute.dynamic) for t in (DType.int8, DType.int4))
 BLOCKWISE = tuple(in_blocks(DType.int4, size.block) for size in BLOCKS)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.engine.latency import least_seconds
+from pipeline.engine.latency import TIMED_SECONDS, least_seconds
 from pipeline.engine.piecewise import in_pieces, is_large
 from pipeline.engine.score import Scorer
 from pipeline.engine.session import SHARED_BYTES, Session, load_file
@@ -17,8 +17,6 @@ from pipeline.graph import Format, Model, Trait
 from pipeline.targets.runtime import Latency, Runtime
 
 TRIAL_SAMPLES = 2
-# Each model is timed for about this long, or for one run if that is longer.
-TIMED_SECONDS = 0.01
 # The two sets of kernels round differently, which moves a figure by a few decibels.
 WORSE_BY_DB = 10.0
 # Above this level, a difference is not worth a failed run.

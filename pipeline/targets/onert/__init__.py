@@ -4,12 +4,13 @@ from typing import Any, Self
 
 from pipeline.errors import UserError, some
 from pipeline.graph import DType, Format, Granularity, Model
+from pipeline.graph.mode import UINT8
 from pipeline.stage import Artifacts
 from pipeline.targets.blocks import GGML_KERNELS, GGML_LEVELS
 from pipeline.targets.kernel import Kernel, merged, rows
 from pipeline.targets.onert.rewrites import LAST_TOUCHES, rounding_once
 from pipeline.targets.onert.runtime import OnertRuntime
-from pipeline.targets.onert.support import KERNELS, UINT8, obstacle
+from pipeline.targets.onert.support import KERNELS, obstacle
 from pipeline.targets.target import Target
 from pipeline.targets.verify import verify
 

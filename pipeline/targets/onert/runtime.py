@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 
+from pipeline.engine.latency import TIMED_SECONDS
 from pipeline.engine.onert_interpreter import OnertInterpreter, seconds_of
 from pipeline.engine.remote import RemoteSession
 from pipeline.engine.session import Session
@@ -17,9 +18,6 @@ from pipeline.targets.onert.rewrites import LAST_TOUCHES
 from pipeline.targets.onert.support import obstacle, refusal
 from pipeline.targets.runtime import Latency, Runtime
 from pipeline.util.child import ChildFailure, in_child
-
-# Each model is timed for about this long, or for one run if that is longer.
-TIMED_SECONDS = 0.01
 
 
 class OnertRuntime(Runtime):

@@ -5,12 +5,10 @@ tests/pipeline/targets/test_onert.py runs every row on onert 0.1.0.
 
 import math
 
-from pipeline.graph import DType, Mode, Model, Operator, Trait
+from pipeline.graph import DType, Model, Operator, Trait
+from pipeline.graph.mode import UINT8
 from pipeline.graph.operator import Activation
 from pipeline.targets.kernel import Kernel, Tie, rows
-
-UINT8 = Mode(DType.uint8, DType.uint8)
-
 
 # EMBEDDING_LOOKUP and HARD_SWISH are written as other operators.
 KERNELS = {

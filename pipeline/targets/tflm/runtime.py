@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.analysis.control_flow import is_stateful
 from pipeline.engine.remote import RemoteSession, refusal
 from pipeline.engine.session import Session
-from pipeline.errors import UserError
+from pipeline.errors import UserError, installing
 from pipeline.formats.flatbuffer.writer import serialize
 from pipeline.formats.samples import Samples
 from pipeline.graph import Model, Tensor
@@ -53,7 +53,7 @@ class ReferenceKernels(Runtime):
     ) -> str | None:
         return (
             "TFLM is not installed, so the result was run on LiteRT's reference kernels and its "
-            "arena is an estimate. Install circle-quant[tflm] to measure both."
+            f"arena is an estimate. {installing('tflm')}"
         )
 
     def footprint(self, result: Model) -> dict[str, int]:

@@ -81,7 +81,7 @@ def test_a_bad_key_is_refused(run, tmp_path, key, message):
 
 def test_without_the_extra_the_target_is_refused(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ethosu", None)
-    with pytest.raises(UserError, match=r"circle-quant\[ethos-u\]"):
+    with pytest.raises(UserError, match=r"pip install .*\[ethos-u\]"):
         run(*classifier(tmp_path), *PLAIN)
 
 
