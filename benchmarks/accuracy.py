@@ -72,7 +72,12 @@ def parity(folder: Path) -> Rows:
 
 def refined(folder: Path) -> Rows:
     """`solver=none`: our MAE over the peer's, and our top-1"""
-    yield ["Model", *RESULTS]
+    yield [
+        "Model",
+        "circle, over ONE uint8",
+        "litert, over its a8w8",
+        "4-bit weights, over its a8w4",
+    ]
     for name in corpus.names():
         yield [name] + [
             f"{_ratio(folder, name, f'{PLAIN} {job}', peer):.2f}"
@@ -82,6 +87,7 @@ def refined(folder: Path) -> Rows:
             for peer, job in RESULTS.items()
         ]
     columns = [(f"{PLAIN} {job}", peer, _models(peer)) for peer, job in RESULTS.items()]
+    yield ["number of models", *(str(len(names)) for _, _, names in columns)]
     for label, join, key in (
         ("geometric mean", geometric_mean, "mae"),
         ("largest size ratio", max, "bytes"),
@@ -90,7 +96,6 @@ def refined(folder: Path) -> Rows:
             [_ratio(folder, name, job, peer, key) for name in names] for job, peer, names in columns
         )
         yield [label, *(f"{join(column):.3f}" for column in ratios)]
-    yield ["models", *(str(len(names)) for _, _, names in columns)]
     for key in ("wide_mac_share", "wide_activation_share"):
         shares = ([_judged(folder, name, job)[key] for name in names] for job, _, names in columns)
         yield [f"largest `{key}`", *(f"{max(column):.3f}" for column in shares)]

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.analysis.shapes import computed_shapes
-from pipeline.engine.score import Scorer
+from pipeline.engine.score import Score, Scorer, decibels
 from pipeline.errors import UserError, some
 from pipeline.formats.samples import Sample, Samples
-from pipeline.graph import FLOAT, DType, Granularity, Mode, Model, Operator
+from pipeline.graph import FLOAT, Array, DType, Granularity, Mode, Model, Operator
 from pipeline.graph.mode import UINT8
 from pipeline.rewrite import spelling
 from pipeline.rewrite.base import until_settled
@@ -66,12 +66,19 @@ class _TriedOnOnert(Runtime):
             simulated = np.array(scorer.score(self.load(result)).part_sqnr_db)
             verdict = f"On onert the worst output has {real.worst_sqnr_db:.1f} dB"
             least = np.minimum(simulated - _WORSE_BY_DB, _GOOD_DB)
-            if np.all((real.part_sqnr_db >= least) | (least < 0)):
+            if np.all((_usual_sqnr_db(real) >= least) | (least < 0)):
                 return f"{verdict}, over {len(tried)} sample(s)."
         raise UserError(f"{verdict}, but {simulated.min():.1f} dB in the simulation. {_ADVICE}")
 
     def latency(self, result: Model, source: Model, sample: Sample) -> Latency | None:
         return self.onert.latency(result, source, sample)
+
+
+def _usual_sqnr_db(score: Score) -> Array:
+    """Leave out the noisiest tenth of the samples. Near a tie, another rounding moves one far."""
+    kept = np.argsort(score.noise, 0)[: len(score.noise) - len(score.noise) // 10]
+    signal, noise = (np.take_along_axis(x, kept, 0).sum(0) for x in (score.signal, score.noise))
+    return np.asarray(decibels(signal, noise))
 
 
 def _misreading(op: Operator) -> str | None:

@@ -37,7 +37,9 @@ def with_wide_streams(run: Run, samples: Samples, recipe: Recipe) -> Recipe:
     dense = (op for op in graph.operators if op.code == "FULLY_CONNECTED")
     feeding = [op for op in (graph.producer.get(x.data_input) for x in dense) if op]
     stream = _reached(graph, [norm.square for norm in norms])
-    if not wide or wide == FLOAT or stream.isdisjoint(feeding):
+    # Half of the activations are worth widening only for hardware that has no float.
+    has_float = recipe.scheme.allow_float and 32 in recipe.scheme.levels
+    if not wide or wide == FLOAT or has_float or stream.isdisjoint(feeding):
         return recipe
     # The activation functions between two layers have the most uneven channels of all.
     stream |= _reached(graph, [op for op in feeding if op.has(Trait.ELEMENTWISE)])

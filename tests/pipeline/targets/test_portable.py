@@ -175,3 +175,10 @@ def test_the_manuals_lines_run_the_demos_result(run):
     script = page.split("```python\n")[1].split("```")[0]
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=run().directory)
     assert 0 <= int(printed) <= 9
+
+
+@needs_shared
+def test_one_sample_near_a_tie_is_no_miscomputation(run, tmp_path):
+    keys = "target=circle", "solver=none", "refine.wide_tensors=false"
+    notes = run(*corpus("resnet8_large", tmp_path), *keys).result["notes"]
+    assert any(note.startswith("On onert") for note in notes)
