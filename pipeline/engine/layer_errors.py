@@ -67,8 +67,8 @@ def layer_errors(model: Model, quantized: Model, samples: Samples) -> list[Layer
     def compare(sample: Sequence[Array]) -> list[tuple[float, ...]]:
         return list(map(_figures, *(session.run(sample) for session in sessions)))
 
-    # Another thread needs interpreters of its own, which take longer than a sample or two.
-    compared = (each if len(samples) > 2 else map)(compare, samples)
+    # Another thread needs interpreters of its own, which take longer than a few samples.
+    compared = (each if len(samples) > 4 else map)(compare, samples)
     figures = np.array(list(track(compared, "compare layers", len(samples))))
     return [LayerError(*pair, *figures[:, i].T) for i, pair in enumerate(pairs)]
 

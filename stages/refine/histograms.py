@@ -104,25 +104,26 @@ def histograms(model: Model, groups: Sequence[Group], *sets: Samples) -> list[li
     outputs = tuple(tensor for tensors in watched for tensor in tensors)
     session = Session.simulating(model, replace(model.main, outputs=outputs))
 
-    lows, highs = np.array(spans, np.float32).T
-    rates = np.array([(TUNING.bins - 0.01) / (high - low) for low, high in spans], np.float32)
+    axes = np.array([(low, high, (TUNING.bins - 0.01) / (high - low)) for low, high in spans], "f4")
     most = max(TUNING.histogram_values // (len(samples) * len(outputs)), TUNING.histogram_elements)
-    firsts = np.cumsum([0, *map(len, watched)])[:-1]
 
     def count(index: int, made: list[Array]) -> tuple[Array, Array]:
         """By group, the bins; and the two peaks, the elements and how many were counted."""
-        whole = [values.reshape(-1) for values in made]
-        picked = [_spread(values, index, most) for values in whole]
-        elements, sizes = (np.add.reduceat(list(map(len, x)), firsts) for x in (whole, picked))
-        some = np.concatenate(picked)  # All groups are counted at once.
-        low, high, rate = (np.repeat(x, sizes) for x in (lows, highs, rates))
-        np.fmin(np.fmax(some, low, out=some), high, out=some)
-        bins = ((some - low) * rate).astype(np.intp)
-        bins += np.repeat(np.arange(len(groups)) * TUNING.bins, sizes)
-        counts = np.bincount(bins, some != 0, len(groups) * TUNING.bins)
-        ends = [(-values.min(initial=0), values.max(initial=0)) for values in whole]
-        peaks = np.fmin(np.maximum.reduceat(ends, firsts), np.abs(spans))
-        return counts.reshape(len(groups), -1), np.c_[peaks, elements, sizes + 1]
+        values = iter(made)
+        counts, facts = np.empty((len(groups), TUNING.bins), np.int32), np.empty((len(groups), 4))
+        for row, (tensors, (low, high, rate)) in enumerate(zip(watched, axes, strict=True)):
+            whole = [next(values).reshape(-1) for _ in tensors]
+            some = np.concatenate([_spread(x, index, most) for x in whole])
+            np.fmin(np.fmax(some, low, out=some), high, out=some)
+            zeros = len(some) - np.count_nonzero(some != 0)
+            some -= low
+            some *= rate
+            counts[row] = np.bincount(some.astype(np.intp), minlength=TUNING.bins)
+            counts[row, int(-low * rate)] -= zeros
+            below = min(-low, max(-x.min(initial=0) for x in whole))
+            above = min(high, max(x.max(initial=0) for x in whole))
+            facts[row] = below, above, sum(map(len, whole)), len(some) + 1
+        return counts, facts
 
     totals = np.zeros((len(sets), len(groups), TUNING.bins))
     rows: list[list[Array]] = [[] for _ in sets]
