@@ -13,7 +13,8 @@ Rows = Iterator[list[str]]
 OLD_RUNTIME = "ai-edge-litert==1.4.0"
 _RUN_ONCE = (
     "import sys; from ai_edge_litert.interpreter import Interpreter; "
-    "i = Interpreter(sys.argv[1]); i.allocate_tensors(); i.invoke()"
+    "i = Interpreter(sys.argv[1]); i.allocate_tensors(); "
+    "[i.tensor(x['index'])().fill(0) for x in i.get_input_details()]; i.invoke()"
 )
 
 

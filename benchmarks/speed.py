@@ -255,7 +255,8 @@ def sweep(folder: Path) -> Rows:
     yield ["Target", "One run, s", "Sweep, s", "Ratio", "Repeat, s", "Ratio"]
     nine = ",".join(f"0.{tenth}" for tenth in range(1, 10))
     for target in ("circle", "litert"):
-        job = f"target={target}", *corpus.overrides("mobilenet_v3_small", folder)
+        job = f"target={target}", "dump.min_sqnr_db=null"
+        job += tuple(corpus.overrides("mobilenet_v3_small", folder))
         cache = Path(tempfile.mkdtemp(dir=folder))
         first, again = (
             ours(folder, *job, "solver.qerror_ratio=0.5", cache=cache) for _ in range(2)
