@@ -27,7 +27,7 @@ def print_table(rows: Iterable[Sequence[str]]) -> str:
 
 def table_in(text: str, section: str) -> re.Match[str]:
     """Find, as group 1, the first table under the heading that names a section."""
-    found = re.search(rf"^#.*\(`{section}`\)\n(?:[^|#].*\n|\n)*((?:\|.*\n)+)", text, re.MULTILINE)
+    found = re.search(rf"^#.*\(`{section}`\)\n(?:(?![|#]).*\n)*((?:\|.*\n)+)", text, re.MULTILINE)
     return found or sys.exit(f"{PAGE} has no table under a heading that ends in (`{section}`).")
 
 
