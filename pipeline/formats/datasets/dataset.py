@@ -15,12 +15,13 @@ from pipeline.formats.datasets.labels import checked_classes
 from pipeline.formats.datasets.storage import Spill
 from pipeline.formats.samples import Sample, Samples
 from pipeline.graph import Array
-from pipeline.util.mapped import HELD_BYTES
 from pipeline.util.progress import track
 from pipeline.util.workers import each
 
 # More samples than this take days to calibrate on.
 MOST_TAKEN = 10_000_000
+# A small set stays in memory, as reading a sample can take longer than running it.
+MOST_HELD_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ def samples_of(dataset: Dataset, inputs: Inputs, most: int | None = None) -> Sam
         samples = samples.spread(most)
     checked = (each if dataset.slow else map)(lambda i: dataset.sample(i, inputs), samples.indices)
     progress = track(checked, "read samples", len(samples))
-    if len(samples) * sum(4 * values.size for values in first) <= HELD_BYTES:
+    if len(samples) * sum(4 * values.size for values in first) <= MOST_HELD_BYTES:
         held = dict(zip(samples.indices, progress, strict=True))
         return replace(samples, read=lambda index: [values.copy() for values in held[index]])
     if not dataset.slow:

@@ -11,6 +11,7 @@ from pipeline.graph import DType, Grid
 from pipeline.report.drawing import ROW, draw
 from pipeline.report.layers import Span, operator_rows
 from pipeline.report.run_page import write_run_report
+from pipeline.util.names import short_name
 from tests.support.nets import RELU, Net, classifier
 from tests.support.sweeps import FAULTY, write_stage
 
@@ -96,7 +97,9 @@ def test_names_stay_text(run, page, tmp_path):
     net = Net()
     hidden = net.dense(net.input(1, 8, name=f"in{MARKUP}"), 8, name=MARKUP)
     page.open(run(*net.save(tmp_path, net.dense(hidden, 4)), *REPORT, "solver=none").directory)
-    assert MARKUP in page.texts(".row .name")
+    assert short_name(MARKUP) in page.texts(".row .name")
+    titles = "return [...document.querySelectorAll('.row bdi')].map((name) => name.title)"
+    assert MARKUP in page.driver.execute_script(titles)
     page.point_at(page.one("#chart-errors .point")).perform()
     assert MARKUP in page.texts("#chart-errors .hovertext")[0]
     assert not page.all("img, svg a")
