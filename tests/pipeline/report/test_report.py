@@ -11,7 +11,6 @@ from pipeline.graph import DType, Grid
 from pipeline.report.drawing import ROW, draw
 from pipeline.report.layers import Span, operator_rows
 from pipeline.report.run_page import write_run_report
-from pipeline.util.names import short_name
 from tests.support.nets import RELU, Net, classifier
 from tests.support.sweeps import FAULTY, write_stage
 
@@ -93,11 +92,12 @@ def test_the_verdict_comes_first_and_every_chart_is_drawn(run, page, tmp_path):
     assert page.texts(".row:target .name") == ["depthwise"]
 
 
-def test_names_stay_text(run, page, tmp_path):
+def test_names_stay_text(run, page, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.util.names.LONGEST", 200)
     net = Net()
     hidden = net.dense(net.input(1, 8, name=f"in{MARKUP}"), 8, name=MARKUP)
     page.open(run(*net.save(tmp_path, net.dense(hidden, 4)), *REPORT, "solver=none").directory)
-    assert short_name(MARKUP) in page.texts(".row .name")
+    assert MARKUP in page.texts(".row .name")
     titles = "return [...document.querySelectorAll('.row bdi')].map((name) => name.title)"
     assert MARKUP in page.driver.execute_script(titles)
     page.point_at(page.one("#chart-errors .point")).perform()
