@@ -50,7 +50,7 @@ class _Job:
 
     @property
     def span(self) -> int:
-        """Errors cancel among at most this many inputs. 8-bit weights, with less error, get fewer."""
+        """Errors cancel among this many inputs. 8-bit weights, with less error, get fewer."""
         return TUNING.max_depth if self.mode.weights.bits < 8 else TUNING.max_int8_depth
 
     @property
