@@ -81,7 +81,7 @@ class Tuning:
     min_patches: int = 4096  # An operator gets at least this many patches, memory allowing.
     patch_elements: int = 2**23  # The patches in memory hold about this many elements.
     max_depth: int = 4608  # GPTQ takes this many inputs (3x3x512); more would need gigabytes.
-    max_int8_depth: int = 1280  # It takes this many for 8-bit weights, at a tenth of the time.
+    max_int8_depth: int = 1280  # It takes this many for 8-bit weights, which saves time.
     rounding_damping: float = 0.2  # GPTQ is damped by this times the inputs per patch.
     absorb_damping: float = 2.0  # Absorbing earlier errors overfits sooner, so it gets this.
     min_damping: float = 0.002  # This share of damping remains with any number of patches.

@@ -63,6 +63,8 @@ def _clears_pooled(search: "Search", evaluator: Evaluator, layers: Layers) -> bo
 
 def is_hard_draw(search: "Search") -> bool:
     """Whether the widest choice misses the goal on the held-back samples, and meets it on all."""
+    if not _is_pooled(search):
+        return False
     widest = search.uniform(search.finest_offered)
-    missed = _is_pooled(search) and search.shortfall(search.held_back, widest) > 0
+    missed = search.shortfall(search.held_back, widest) > 0
     return missed and _clears_pooled(search, search.calibration, widest)

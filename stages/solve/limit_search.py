@@ -1,6 +1,7 @@
 """Finds the loosest limit on the noise under which the real model meets the goal."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 from pipeline.config.tuning import TUNING
@@ -39,7 +40,7 @@ class LimitSearch:
             self.tried.append(layers)
             self.search.step(layers)
 
-    @property
+    @cached_property
     def work(self) -> int:
         """The work to score one choice on the calibration samples."""
         search = self.search
@@ -96,10 +97,10 @@ class LimitSearch:
     def cheaper(self, high: int) -> Layers:
         """Try choices under the passing step `high`: errors can cancel, which no sum predicts."""
         search, limits, program = self.search, self.limits, self.limits.program
-        work = self.work
-        trials, looks = min(int(TUNING.trial_work // work), TUNING.max_trials), TUNING.max_trials
+        trials = min(int(TUNING.trial_work // self.work), TUNING.max_trials)
+        looks = TUNING.max_trials
         if search.data.validation:
-            trials = min(trials, int(TUNING.held_back_work // work))
+            trials = min(trials, int(TUNING.held_back_work // self.work))
             looks = TUNING.max_looks if trials >= TUNING.min_trials else 0
         best, least = self.cheapest(high), value_of(program.cost, self.cheapest(0))
         reach = TUNING.cheaper_steps
